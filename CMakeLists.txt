@@ -1,0 +1,77 @@
+cmake_minimum_required(VERSION 3.25)
+project(mlx_losses LANGUAGES CXX)
+
+option(MLX_LOSSES_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m mlx --cmake-dir
+  OUTPUT_VARIABLE MLX_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+find_package(MLX CONFIG REQUIRED)
+
+include(cmake/EmbedSources.cmake)
+embed_sources(embedded_sources.h
+  metal/gpu/metal_program.h metal/gpu/cuda_program.h metal/gpu/cuda_entry.h)
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
+# The layout of MLX's classes depends on NDEBUG, and its wheels define it.
+target_compile_definitions(settings INTERFACE NDEBUG)
+target_compile_options(settings INTERFACE -Wall -Wextra $<$<BOOL:${MLX_LOSSES_WERROR}>:-Werror>)
+
+# NB_DOMAIN lets `mx.array` pass between MLX's module and ours.
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
+  csrc/bindings.cpp
+  csrc/fusion.cpp
+  csrc/loss.cpp
+  csrc/plan.cpp
+  csrc/primitive.cpp
+  csrc/transforms.cpp
+  csrc/cpu/instruction_sets.cpp
+  csrc/cpu/launcher.cpp
+  csrc/cpu/threads.cpp
+  csrc/formulas/cross_entropy.cpp
+  csrc/formulas/kl_div.cpp
+  csrc/formulas/plain.cpp
+  csrc/gpu/source.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(_core PRIVATE mlx settings Threads::Threads)
+
+# The CPU kernels for one instruction set; the arguments after it are its flags.
+function(add_cpu_kernels set)
+  add_library(kernels_${set} OBJECT csrc/cpu/kernels.cpp)
+  target_compile_definitions(kernels_${set} PRIVATE FIND_KERNEL=find_kernel_${set})
+  target_compile_options(kernels_${set} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_link_libraries(kernels_${set} PRIVATE settings)
+  target_link_libraries(_core PRIVATE kernels_${set})
+endfunction()
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mavx512dq -mfma -mf16c)
+endif()
+
+if(APPLE)
+  target_sources(_core PRIVATE csrc/gpu/metal_launcher.cpp)
+  target_include_directories(_core SYSTEM PRIVATE ${MLX_INCLUDE_DIRS})
+  target_link_libraries(_core PRIVATE objc)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
+else()
+  target_sources(_core PRIVATE csrc/gpu/cuda_launcher.cpp)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
+endif()
+
+# Importing the package compares this with the MLX that is installed.
+file(CONFIGURE OUTPUT _build.py CONTENT "MLX_VERSION = \"${MLX_VERSION}\"\n")
+
+install(TARGETS _core LIBRARY DESTINATION mlx_losses)
+install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION mlx_losses)

@@ -1,0 +1,64 @@
+#include "csrc/cpu/instruction_sets.h"
+#include "csrc/cpu/threads.h"
+#include "csrc/launch.h"
+#include "mlx/backend/cpu/encoder.h"
+
+namespace mlx_losses::cpu {
+namespace {
+
+// Enough work to pay for waking a thread, in classes. A row's own scalars cost
+// about as much as `kRowCost` of them.
+constexpr int64_t kRangeCost = 1 << 17;
+constexpr int64_t kRowCost = 128;
+
+Type type_of(mx::Dtype dtype) {
+  switch (dtype) {
+    case mx::float16:
+      return Type::float16;
+    case mx::bfloat16:
+      return Type::bfloat16;
+    case mx::int64:
+      return Type::int64;
+    default:
+      return Type::float32;
+  }
+}
+
+Buffers buffers_of(Launch& launch) {
+  auto data = [&](Slot slot) {
+    auto& array = launch.arrays[slot];
+    return array ? array->data<void>() : nullptr;
+  };
+  const Type input = type_of(launch.input_type);
+  const Type target = type_of(launch.target_type);
+  return {
+      {data(kInputs), input},
+      {data(kTargets), target},
+      static_cast<float*>(data(kCotangent)),
+      static_cast<float*>(data(kLoss)),
+      {data(kInputsGrad), input},
+      {data(kTargetsGrad), target},
+      static_cast<float*>(data(kPartials))};
+}
+
+} // namespace
+
+void launch(Launch launch, mx::Stream stream) {
+  launch.allocate();
+  auto& encoder = mx::cpu::get_command_encoder(stream);
+  if (launch.arrays[kPartials]) {
+    encoder.add_temporary(*launch.arrays[kPartials]);
+  }
+  encoder.dispatch([kernel = find_kernel(launch.kernel),
+                    buffers = buffers_of(launch),
+                    params = launch.params]() mutable {
+    const int64_t grain = 1 + kRangeCost / (params.part_length + kRowCost);
+    for (; params.stage < params.stages; ++params.stage) {
+      parallel_for(params.rows * params.parts, grain, [&](int64_t first, int64_t end) {
+        kernel(params, buffers, first, end);
+      });
+    }
+  });
+}
+
+} // namespace mlx_losses::cpu

@@ -1,0 +1,51 @@
+#include "csrc/formulas/formulas.h"
+#include "csrc/formulas/plain.h"
+
+namespace mlx_losses::plain {
+namespace {
+
+using mx::array;
+
+// p * gap, and 0 where p is 0.
+array weigh(const Rows& rows, const array& log_p, const array& gap, mx::Stream s) {
+  const array p = mx::exp(log_p, s);
+  return mx::multiply(p, rows.fill(gap, mx::equal(p, rows.number(0), s), 0), s);
+}
+
+} // namespace
+
+array kl_log_probs(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
+  const Rows rows(loss, inputs, targets, s);
+  const array log_p = rows.widen(targets);
+  return rows.total(weigh(rows, log_p, mx::subtract(log_p, rows.widen(inputs), s), s));
+}
+
+array kl_probs(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
+  const Rows rows(loss, inputs, targets, s);
+  const array q = rows.widen(inputs);
+  const array p = rows.widen(targets);
+  // A zero target keeps the formula's gradient where that is finite.
+  const array finite = mx::isfinite(rows.log_ratio(p, q, loss.eps), s);
+  const array dropped = mx::logical_and(mx::equal(p, rows.number(0), s), mx::logical_not(finite, s), s);
+  const array gap = rows.log_ratio(rows.fill(p, dropped, 1), rows.fill(q, dropped, 1), loss.eps);
+  return rows.total(mx::multiply(p, gap, s));
+}
+
+array kl_logits_terms(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
+  const Rows rows(loss, inputs, targets, s);
+  const Rows::Softmax q = rows.softmax(rows.widen(inputs));
+  const Rows::Softmax p = rows.softmax(rows.widen(targets));
+  const array gap_at_peaks = rows.spread(rows.log_ratio(q.rest, p.rest, 1), p.shifted);
+  const array gap = mx::add(mx::subtract(p.shifted, q.shifted, s), gap_at_peaks, s);
+  return weigh(rows, rows.log_probs(p), gap, s);
+}
+
+array kl_logits(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
+  const Rows rows(loss, inputs, targets, s);
+  const array sum = rows.total(kl_logits_terms(loss, inputs, targets, s));
+  // Rounding can leave the sum just below 0. Its gradient is right as it is.
+  const array deficit = mx::minimum(sum, rows.number(0), s);
+  return mx::subtract(sum, mx::stop_gradient(deficit, s), s);
+}
+
+} // namespace mlx_losses::plain

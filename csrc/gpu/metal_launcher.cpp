@@ -1,0 +1,47 @@
+#include "csrc/gpu/source.h"
+#include "csrc/launch.h"
+#include "csrc/plan.h"
+#include "mlx/backend/metal/device.h"
+
+namespace mlx_losses::gpu {
+namespace {
+
+MTL::ComputePipelineState* pipeline_of(const Variant& variant, mx::Stream stream) {
+  auto& device = mx::metal::device(stream.device);
+  auto* library = device.get_library(variant.name(), [&] { return variant.metal_source(); });
+  return device.get_kernel("run_loss", library);
+}
+
+} // namespace
+
+void launch(Launch launch, mx::Stream stream) {
+  auto* pipeline = pipeline_of({launch.kernel, launch.input_type, launch.target_type}, stream);
+  Params& params = launch.params;
+  const Grid grid = plan_grid(params, pipeline->maxTotalThreadsPerThreadgroup());
+  launch.allocate();
+
+  auto& encoder = mx::metal::get_command_encoder(stream);
+  encoder.set_compute_pipeline_state(pipeline);
+  encoder.set_threadgroup_memory_length(kScratchFloats * sizeof(float), 0);
+  for (; params.stage < params.stages; ++params.stage) {
+    // Binding is also how MLX learns that a stage must wait for the last one.
+    for (int slot = 0; slot < kSlots; ++slot) {
+      auto& array = launch.arrays[slot];
+      if (!array) { // Metal wants every argument bound, even if unused.
+        encoder.set_input_array(*launch.arrays[kLoss], slot);
+      } else if (is_written(slot)) {
+        encoder.set_output_array(*array, slot);
+      } else {
+        encoder.set_input_array(*array, slot);
+      }
+    }
+    encoder.set_bytes(params, kSlots);
+    encoder.dispatch_threadgroups(
+        MTL::Size(grid.width, grid.height, 1), MTL::Size(grid.threads, 1, 1));
+  }
+  if (launch.arrays[kPartials]) {
+    encoder.add_temporary(*launch.arrays[kPartials]);
+  }
+}
+
+} // namespace mlx_losses::gpu

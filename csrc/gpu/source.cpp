@@ -1,0 +1,47 @@
+#include "csrc/gpu/source.h"
+
+#include "embedded_sources.h"
+
+namespace mlx_losses::gpu {
+namespace {
+
+namespace mx = mlx::core;
+
+std::string type_name(mx::Dtype dtype) {
+  switch (dtype) {
+    case mx::float16:
+      return "float16";
+    case mx::bfloat16:
+      return "bfloat16";
+    case mx::int64:
+      return "int64";
+    default:
+      return "float32";
+  }
+}
+
+std::string definitions(const Variant& variant) {
+  return "#define KERNEL " + variant.kernel + "\n#define INPUT " +
+      type_name(variant.input_type) + "\n#define TARGET " +
+      type_name(variant.target_type) + "\n";
+}
+
+} // namespace
+
+std::string Variant::name() const {
+  return "mlx_losses_" + kernel + "_" + type_name(input_type) + "_" + type_name(target_type);
+}
+
+std::string Variant::metal_source() const {
+  return definitions(*this) + embedded::metal_program;
+}
+
+std::string Variant::cuda_header() const {
+  return definitions(*this) + embedded::cuda_program;
+}
+
+std::string Variant::cuda_body() {
+  return embedded::cuda_entry;
+}
+
+} // namespace mlx_losses::gpu

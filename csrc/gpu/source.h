@@ -1,0 +1,26 @@
+// The text of a GPU kernel, which the device compiles at first use.
+#pragma once
+
+#include <string>
+
+#include "mlx/dtype.h"
+
+namespace mlx_losses::gpu {
+
+struct Variant {
+  std::string kernel;
+  mlx::core::Dtype input_type;
+  mlx::core::Dtype target_type;
+
+  // An identifier that no other variant has.
+  std::string name() const;
+
+  // A whole library, whose one kernel is `run_loss`.
+  std::string metal_source() const;
+
+  // What precedes the CUDA kernel's signature, and what follows it.
+  std::string cuda_header() const;
+  static std::string cuda_body();
+};
+
+} // namespace mlx_losses::gpu

@@ -1,0 +1,61 @@
+#include "csrc/plan.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace mlx_losses {
+namespace {
+
+// Above every vocabulary in use: those come with enough rows to fill a machine.
+constexpr int64_t kLongestWholeRow = 1 << 19;
+// A multiple of every pack size, so that parts keep their row's alignment.
+constexpr int64_t kPartUnit = 1 << 15;
+// Every team adds up all the parts' totals, so they must be few.
+constexpr int64_t kMaxParts = 512;
+
+constexpr int kSimdSize = 32;
+constexpr int kClassesPerThread = 32;
+constexpr int kSmallTeamsThreads = 256;
+// Keeps each dimension's thread count within an int.
+constexpr int64_t kMaxGridWidth = 1 << 20;
+
+int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+} // namespace
+
+Params plan_rows(int64_t rows, int64_t classes, bool elementwise) {
+  Params params{};
+  params.rows = rows;
+  params.classes = classes;
+  params.parts = 1;
+  params.stages = 1;
+  if (elementwise) {
+    params.part_length = std::min(classes, kPartUnit);
+    params.parts = ceil_div(classes, kPartUnit);
+  } else if (classes > kLongestWholeRow) {
+    params.part_length = ceil_div(classes, kMaxParts * kPartUnit) * kPartUnit;
+    params.parts = ceil_div(classes, params.part_length);
+    params.stages = kMaxSweeps;
+  } else {
+    params.part_length = classes;
+  }
+  return params;
+}
+
+Grid plan_grid(Params& params, int thread_limit) {
+  const int limit = std::min(thread_limit, 1024) / kSimdSize * kSimdSize;
+  const unsigned wanted = ceil_div(params.part_length, kClassesPerThread);
+  params.team_size = std::min<int>(std::bit_ceil(wanted), limit);
+  // Teams within a simdgroup need no barrier, so they can share a threadgroup.
+  params.teams_per_group = params.team_size <= kSimdSize
+      ? std::min(kSmallTeamsThreads, limit) / params.team_size
+      : 1;
+  const int64_t groups = ceil_div(params.rows * params.parts, params.teams_per_group);
+  const int height = ceil_div(groups, kMaxGridWidth);
+  params.grid_width = ceil_div(groups, height);
+  return {params.grid_width, height, params.team_size * params.teams_per_group};
+}
+
+} // namespace mlx_losses

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "csrc/loss.h"
+#include "mlx/primitives.h"
+
+namespace mlx_losses {
+
+// The one primitive behind every kernel.
+//
+//   without gradients: (inputs, targets) -> (loss)
+//   with them: (inputs, targets, cotangent) -> (loss, gradients...)
+//
+// It has no `is_equivalent`: compile's merging of twin nodes corrupts its tape
+// when a merged node's sibling is an output.
+class FusedLoss : public mx::Primitive {
+ public:
+  // `wanted` lists the operands, 0 and 1, whose gradients are outputs.
+  FusedLoss(mx::Stream stream, const Loss& loss, std::vector<int> wanted)
+      : Primitive(stream), loss_(loss), wanted_(std::move(wanted)) {}
+
+  static Arrays make(const Loss& loss, Arrays operands, const std::vector<int>& wanted, mx::Stream stream);
+
+  void eval_cpu(const Arrays& operands, Arrays& outputs) override;
+  void eval_gpu(const Arrays& operands, Arrays& outputs) override;
+
+  Arrays vjp(
+      const Arrays& operands,
+      const Arrays& cotangents,
+      const std::vector<int>& argnums,
+      const Arrays& outputs) override;
+
+  Arrays jvp(const Arrays& operands, const Arrays& tangents, const std::vector<int>& argnums) override;
+
+  std::pair<Arrays, std::vector<int>> vmap(const Arrays& operands, const std::vector<int>& axes) override;
+
+  std::vector<mx::Shape> output_shapes(const Arrays& operands) override;
+
+  const char* name() const override {
+    return "FusedLoss";
+  }
+
+ private:
+  Loss loss_;
+  std::vector<int> wanted_;
+
+  Arrays first_derivatives(const Arrays& operands, const mx::array& cotangent, std::vector<int> argnums, const Arrays& outputs);
+};
+
+// How many kernels have run since the last call, for tests and the benchmark.
+struct KernelCounts {
+  int loss_only;
+  int with_gradients;
+  int in_place; // Gradients that were written over their operand.
+};
+
+KernelCounts take_kernel_counts();
+
+} // namespace mlx_losses

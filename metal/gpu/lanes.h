@@ -1,0 +1,29 @@
+// A GPU thread is one lane, and a pack is 16 bytes of half precision.
+
+using Lanes = float;
+using LaneMask = bool;
+
+enum { kLanes = 1, kPackWidth = 8 };
+
+static constant constexpr bool kAlignsPacks = true;
+static constant constexpr bool kSweepsBack = true;
+
+INLINE float splat(float x) {
+  return x;
+}
+
+INLINE float lane_numbers() {
+  return 0.0f;
+}
+
+INLINE float where(bool mask, float yes, float no) {
+  return mask ? yes : no;
+}
+
+INLINE bool both(bool a, bool b) {
+  return a && b;
+}
+
+INLINE bool any(bool mask) {
+  return mask;
+}

@@ -1,0 +1,42 @@
+// Packs in device memory. A whole pack moves 16 bytes at a time.
+
+template <typename T>
+struct alignas(16) Block {
+  T at[kPackSize];
+};
+
+template <typename T>
+INLINE Pack load(device T* from, int64_t index) {
+  const Block<T> block = *reinterpret_cast<device Block<T>*>(from + index);
+  RETURN_EACH(Pack, static_cast<float>(block.at[i]))
+}
+
+template <typename T>
+INLINE void store(device T* to, int64_t index, Pack values) {
+  Block<T> block;
+  EACH(i) block.at[i] = static_cast<T>(values.at[i]);
+  *reinterpret_cast<device Block<T>*>(to + index) = block;
+}
+
+// The loops cover every slot, so that they unroll and packs stay in registers.
+template <typename T>
+INLINE Pack
+load_slots(device T* from, int64_t index, int first, int end, float padding) {
+  RETURN_EACH(
+      Pack,
+      first <= i && i < end ? static_cast<float>(from[index + i]) : padding)
+}
+
+template <typename T>
+INLINE void
+store_slots(device T* to, int64_t index, int first, int end, Pack values) {
+  EACH(i) {
+    if (first <= i && i < end) {
+      to[index + i] = static_cast<T>(values.at[i]);
+    }
+  }
+}
+
+INLINE int64_t load_label(device int64_t* labels, int64_t row) {
+  return labels[row];
+}

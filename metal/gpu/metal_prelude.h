@@ -1,0 +1,41 @@
+// What the kernels take from Metal. cuda_prelude.h offers the same names.
+
+#include <metal_stdlib>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+namespace losses {
+
+using float32 = float;
+using float16 = half;
+using bfloat16 = bfloat;
+
+static constant constexpr float kInfinity = INFINITY;
+static constant constexpr float kNaN = NAN;
+
+INLINE float abs(float x) {
+  return metal::abs(x);
+}
+
+INLINE float max(float a, float b) {
+  return metal::max(a, b);
+}
+
+INLINE float exp(float x) {
+  return metal::precise::exp(x);
+}
+
+INLINE float log(float x) {
+  return metal::precise::log(x);
+}
+
+INLINE float shuffle_xor(float x, int distance) {
+  return metal::simd_shuffle_xor(x, ushort(distance));
+}
+
+INLINE void barrier() {
+  metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
+}
+
+} // namespace losses

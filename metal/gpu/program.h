@@ -1,0 +1,52 @@
+// One kernel for one pair of types, in the part of Metal that CUDA shares.
+
+namespace losses {
+
+#include "../params.h"
+
+#include "lanes.h"
+
+#include "../pack.h"
+
+#include "memory.h"
+#include "team.h"
+
+#include "../kernels.h"
+
+using int64 = int64_t;
+
+// csrc/launch.h gives their shapes.
+struct Buffers {
+  device INPUT* inputs;
+  device TARGET* targets;
+  device float* cotangent;
+  device float* loss;
+  device INPUT* inputs_grad;
+  device TARGET* targets_grad;
+  device float* partials;
+};
+
+INLINE void run(
+    Params params,
+    Buffers buffers,
+    threadgroup float* scratch,
+    int group_x,
+    int group_y,
+    int position) {
+  // Metal assumes that two arguments never overlap. Through one pointer, the
+  // compiler keeps an element's read ahead of its write.
+  if (params.inputs_grad == kInPlace) {
+    buffers.inputs_grad = buffers.inputs;
+  }
+  if (params.targets_grad == kInPlace) {
+    buffers.targets_grad = buffers.targets;
+  }
+  const int64_t group = int64_t(group_y) * params.grid_width + group_x;
+  const int64_t number =
+      group * params.teams_per_group + position / params.team_size;
+  const Team team{position % params.team_size, params.team_size, scratch, 0};
+  Row<Buffers> row(params, buffers, team, number);
+  KERNEL(row);
+}
+
+} // namespace losses

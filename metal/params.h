@@ -1,0 +1,37 @@
+// The scalars of one launch. The host and the kernels compile this same text,
+// so both sides agree on its layout.
+struct Params {
+  int64_t rows;
+  int64_t classes;
+
+  // A long row is cut into parts, and each part goes to one team of threads.
+  int32_t parts;
+  int32_t part_length;
+  // Teams cannot wait for each other, so a cut row takes one launch per sweep.
+  int32_t stage;
+  int32_t stages;
+
+  // GPU only.
+  int32_t team_size;
+  int32_t teams_per_group;
+  int32_t grid_width;
+  int32_t aligned; // Every operand starts on a 16-byte boundary.
+
+  // Gradients: one of the `Gradient` values each.
+  int32_t inputs_grad;
+  int32_t targets_grad;
+
+  // Options are values, not variants, so a schedule compiles nothing new.
+  float label_smoothing;
+  float eps;
+};
+
+enum Gradient { kNoGradient, kNewBuffer, kInPlace };
+
+enum Limits {
+  // What a loss may use of a cut row: sweeps, and floats handed between stages.
+  kMaxSweeps = 3,
+  kMaxPartials = 8,
+  // Two rounds of one float per simdgroup.
+  kScratchFloats = 64,
+};

@@ -1,0 +1,2 @@
+# CMake writes this module.
+MLX_VERSION: str
