@@ -50,6 +50,8 @@ function(add_cpu_kernels set)
   add_library(kernels_${set} OBJECT csrc/cpu/kernels.cpp)
   target_compile_definitions(kernels_${set} PRIVATE FIND_KERNEL=find_kernel_${set})
   target_compile_options(kernels_${set} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  # GCC would undo the interleaving of a pack's vectors.
+  target_compile_options(kernels_${set} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   target_link_libraries(kernels_${set} PRIVATE settings)
   target_link_libraries(_core PRIVATE kernels_${set})
 endfunction()

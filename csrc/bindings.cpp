@@ -74,12 +74,18 @@ void bind_inspection(nb::module_& m) {
   });
   m.def("instruction_sets", cpu::instruction_sets);
   m.def("use_instruction_set", cpu::use_instruction_set);
-  m.def("metal_source", [](const std::string& kernel, mx::Dtype input, mx::Dtype target) {
-    return gpu::Variant{kernel, input, target}.metal_source();
+  m.def("use_kernels_at", [](std::uintptr_t address) {
+    cpu::use_kernels(reinterpret_cast<cpu::FindKernel>(address));
   });
-  m.def("cuda_source", [](const std::string& kernel, mx::Dtype input, mx::Dtype target) {
-    return std::tuple{gpu::Variant{kernel, input, target}.cuda_header(), gpu::Variant::cuda_body()};
-  });
+  nb::class_<gpu::Variant>(m, "Variant")
+      .def_ro("kernel", &gpu::Variant::kernel)
+      .def_ro("input_type", &gpu::Variant::input_type)
+      .def_ro("target_type", &gpu::Variant::target_type)
+      .def("name", &gpu::Variant::name)
+      .def("metal_source", &gpu::Variant::metal_source)
+      .def("cuda_header", &gpu::Variant::cuda_header)
+      .def_static("cuda_body", &gpu::Variant::cuda_body);
+  m.def("gpu_variants", gpu::all_variants);
 }
 
 } // namespace

@@ -13,7 +13,7 @@ using Arrays = std::vector<mx::array>;
 struct Loss {
   using Formula = mx::array (*)(const Loss&, const mx::array& inputs, const mx::array& targets, mx::Stream);
 
-  // One of FOR_EACH_KERNEL in metal/kernels.h, or null if there is none.
+  // One of FOR_EACH_KERNEL in metal/catalog.h, or null if there is none.
   const char* kernel;
   // The same loss in plain MLX ops.
   Formula formula;

@@ -30,8 +30,11 @@ INLINE void cross_entropy(thread Row& row) {
   // cotangent * (softmax - share - (1 - smoothing) * one_hot)
   const float cotangent = row.cotangent();
   const float scale = cotangent / softmax.sum();
-  const float missed = softmax.rest + (1.0f - exp(-shortfall));
-  const float target_grad = cotangent * (smoothing - share) - scale * missed;
+  const float own = exp(-shortfall);
+  // Near certainty, p - 1 must come from the other classes' share.
+  const float target_grad = own > softmax.rest
+      ? cotangent * (smoothing - share) - scale * (softmax.rest + (1.0f - own))
+      : scale * own - cotangent * ((1.0f - smoothing) + share);
 
   Sum smoothed;
   const bool needed = row.wants_grad() || (smooths && counted);

@@ -48,7 +48,8 @@ INLINE Pack abs(Pack x) {
 }
 
 INLINE Pack exp(Pack x) {
-  RETURN_EACH(Pack, exp(x.at[i]))
+  exp_in_place(x.at);
+  return x;
 }
 
 INLINE Pack log(Pack x) {

@@ -35,7 +35,7 @@ struct Step {
   template <typename Pointer>
   INLINE Pack read(Pointer from, int64_t origin, bool aligned, float padding)
       const thread {
-    return aligned && is_whole()
+    return moves_whole(aligned)
         ? load(from, origin + start)
         : load_slots(from, origin + start, first_slot(), end_slot(), padding);
   }
@@ -43,7 +43,7 @@ struct Step {
   template <typename Pointer>
   INLINE void write(Pointer to, int64_t origin, bool aligned, Pack values)
       const thread {
-    if (aligned && is_whole()) {
+    if (moves_whole(aligned)) {
       store(to, origin + start, values);
     } else {
       store_slots(to, origin + start, first_slot(), end_slot(), values);
@@ -51,8 +51,8 @@ struct Step {
   }
 
  private:
-  INLINE bool is_whole() const thread {
-    return 0 <= start && start + kPackSize <= length;
+  INLINE bool moves_whole(bool aligned) const thread {
+    return (aligned || !kAlignsPacks) && 0 <= start && start + kPackSize <= length;
   }
 
   INLINE int first_slot() const thread {

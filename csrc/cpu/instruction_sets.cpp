@@ -8,7 +8,7 @@ namespace {
 
 struct InstructionSet {
   const char* name;
-  Kernel (*find_kernel)(const char*);
+  FindKernel find_kernel;
 };
 
 std::vector<InstructionSet> detect() {
@@ -30,7 +30,7 @@ std::vector<InstructionSet> detect() {
 }
 
 const std::vector<InstructionSet> supported = detect();
-std::atomic<size_t> chosen = 0;
+std::atomic<FindKernel> chosen = supported.front().find_kernel;
 
 } // namespace
 
@@ -43,17 +43,20 @@ std::vector<std::string> instruction_sets() {
 }
 
 void use_instruction_set(const std::string& name) {
-  for (size_t i = 0; i < supported.size(); ++i) {
-    if (name == supported[i].name) {
-      chosen = i;
-      return;
+  for (const auto& set : supported) {
+    if (name == set.name) {
+      return use_kernels(set.find_kernel);
     }
   }
   throw std::invalid_argument("This machine cannot run " + name + ".");
 }
 
+void use_kernels(FindKernel find) {
+  chosen = find;
+}
+
 Kernel find_kernel(const char* name) {
-  if (Kernel kernel = supported[chosen].find_kernel(name)) {
+  if (Kernel kernel = chosen.load()(name)) {
     return kernel;
   }
   throw std::logic_error(std::string("FOR_EACH_KERNEL lacks ") + name + ".");

@@ -40,7 +40,7 @@ void run(const Params& params, const Buffers& buffers, int64_t first, int64_t en
 } // namespace
 
 Kernel FIND_KERNEL(const char* name) {
-#define MATCH(kernel)                           \
+#define MATCH(kernel, targets)                           \
   if (__builtin_strcmp(name, #kernel) == 0) {   \
     return run<kernel<Row<Buffers>>>;           \
   }

@@ -29,6 +29,9 @@ struct Buffers {
 // Works through the row parts numbered `first` up to `end`.
 using Kernel = void (*)(const Params&, const Buffers&, int64_t first, int64_t end);
 
+// Null for a name that metal/catalog.h lacks.
+using FindKernel = Kernel (*)(const char* name);
+
 Kernel find_kernel_baseline(const char* name);
 Kernel find_kernel_avx2(const char* name);
 Kernel find_kernel_avx512(const char* name);

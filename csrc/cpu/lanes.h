@@ -57,29 +57,63 @@ INLINE Lanes abs(Lanes x) {
   return Lanes(Bits(x) & 0x7fffffffu);
 }
 
-// The second argument wins against NaN.
+// NaN in `b` comes through.
 INLINE Lanes max(Lanes a, Lanes b) {
-  return a > b ? a : b;
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#elif defined(__x86_64__)
+  return _mm_max_ps(a, b);
+#else
+  return Lanes(vmaxq_f32(float32x4_t(a), float32x4_t(b)));
+#endif
 }
 
-// Results below the smallest normal float are 0.
-INLINE Lanes exp(Lanes x) {
-  // x = n ln 2 + r. Adding `kRounder` leaves n, with the exponent's bias, in
-  // the low bits. ln 2 comes in two pieces, of which the first multiplies
-  // exactly.
+INLINE Lanes min(Lanes a, Lanes b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#elif defined(__x86_64__)
+  return _mm_min_ps(a, b);
+#else
+  return Lanes(vminq_f32(float32x4_t(a), float32x4_t(b)));
+#endif
+}
+
+// Several vectors go through each line together, which hides its latency.
+template <int kCount>
+INLINE void exp_in_place(Lanes (&x)[kCount]) {
+#define ALL UNROLL for (int i = 0; i < kCount; ++i)
+  // At these limits 2^n below is 0 and infinity.
+  ALL x[i] = min(splat(89.0f), max(splat(-88.0f), x[i]));
+  // x = n ln 2 + r. The addition rounds, and leaves n with the exponent's bias
+  // in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127.0f;
-  const Lanes rounded = x * 1.44269504f + kRounder;
-  const Lanes n = rounded - kRounder;
-  const Lanes r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  // A minimax fit for |r| <= ln 2 / 2, good to 3e-9.
-  Lanes series = r * 0.00138144669f + 0.00836878051f;
-  series = series * r + 0.0416683942f;
-  series = series * r + 0.166665201f;
-  series = series * r + 0.499999934f;
-  series = series * r + 1.0f;
-  series = series * r + 1.0f;
-  const Lanes result = series * Lanes(Bits(rounded) << 23);
-  return x < -87.3f ? Lanes{} : x > 88.5f ? splat(kInfinity) : result;
+  Lanes rounded[kCount], series[kCount];
+  ALL rounded[i] = x[i] * 1.44269504f + kRounder;
+#if defined(__x86_64__) && !defined(__FMA__)
+  // Without a fused multiply-add, only a shortened ln 2 multiplies exactly.
+  ALL x[i] -= (rounded[i] - kRounder) * 0.693359375f;
+  ALL x[i] += (rounded[i] - kRounder) * 2.12194440e-4f;
+#else
+  ALL x[i] -= (rounded[i] - kRounder) * 0.693147181f;
+#endif
+  // A minimax fit for |r| <= ln 2 / 2, good to 1.1e-7.
+  ALL series[i] = x[i] * 0.00831247785f + 0.0418905508f;
+  ALL series[i] = series[i] * x[i] + 0.166671163f;
+  ALL series[i] = series[i] * x[i] + 0.499992288f;
+  ALL series[i] = series[i] * x[i] + 1.0f;
+  ALL series[i] = series[i] * x[i] + 1.0f;
+  ALL x[i] = series[i] * Lanes(Bits(rounded[i]) << 23);
+#undef ALL
+}
+
+INLINE Lanes exp(Lanes x) {
+  Lanes one[1] = {x};
+  exp_in_place(one);
+  return one[0];
 }
 
 INLINE Lanes log(Lanes x) {

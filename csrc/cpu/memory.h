@@ -20,8 +20,19 @@ INLINE char* address(Pointer pointer, int64_t index) {
   return static_cast<char*>(pointer.data) + index * item_size(pointer);
 }
 
+// The processor's own prefetcher stops at the end of each page.
+template <bool kWrites>
+INLINE void prefetch_ahead(const char* bytes) {
+  constexpr int kDistance = 2048, kLine = 64;
+  UNROLL for (int line = 0; line < 4 * kPackSize / kLine; ++line) {
+    const auto ahead = std::uintptr_t(bytes) + kDistance + line * kLine;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), kWrites);
+  }
+}
+
 INLINE Pack load(Pointer from, int64_t index) {
   const char* bytes = address(from, index);
+  prefetch_ahead<false>(bytes);
   if (from.type == Type::float32) {
     RETURN_EACH(Pack, read_vector<Lanes>(bytes, i))
   } else if (from.type == Type::bfloat16) {
@@ -33,6 +44,7 @@ INLINE Pack load(Pointer from, int64_t index) {
 
 INLINE void store(Pointer to, int64_t index, Pack values) {
   char* bytes = address(to, index);
+  prefetch_ahead<true>(bytes);
   if (to.type == Type::float32) {
     EACH(i) write_vector(bytes, i, values.at[i]);
   } else if (to.type == Type::bfloat16) {
@@ -42,18 +54,30 @@ INLINE void store(Pointer to, int64_t index, Pack values) {
   }
 }
 
+// Fixed sizes compile to a few moves; a memcpy of any size costs as much as a
+// short row's arithmetic.
+INLINE void copy_tail(void* to, const void* from, int bytes) {
+  int done = 0;
+  UNROLL for (int size = 2 * kPackSize; size >= 2; size /= 2) {
+    if (bytes & size) {
+      __builtin_memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, size);
+      done += size;
+    }
+  }
+}
+
 // A row's tail goes through a whole pack on the stack. Packs are not aligned
 // here, so there is no head and the first slot is always 0.
 INLINE Pack load_slots(Pointer from, int64_t index, int, int end, float padding) {
-  float staged[kPackSize] = {};
-  __builtin_memcpy(staged, address(from, index), end * item_size(from));
-  return where(slot_numbers() < float(end), load({staged, from.type}, 0), padding);
+  Pack staged = 0.0f;
+  copy_tail(&staged, address(from, index), end * item_size(from));
+  return where(slot_numbers() < float(end), load({&staged, from.type}, 0), padding);
 }
 
 INLINE void store_slots(Pointer to, int64_t index, int, int end, Pack values) {
-  float staged[kPackSize];
-  store({staged, to.type}, 0, values);
-  __builtin_memcpy(address(to, index), staged, end * item_size(to));
+  Pack staged;
+  store({&staged, to.type}, 0, values);
+  copy_tail(address(to, index), &staged, end * item_size(to));
 }
 
 // Buffers that are always float32.

@@ -7,9 +7,21 @@ namespace {
 using mx::array;
 
 // p * gap, and 0 where p is 0.
-array weigh(const Rows& rows, const array& log_p, const array& gap, mx::Stream s) {
-  const array p = mx::exp(log_p, s);
+array weigh(const Rows& rows, const array& p, const array& gap, mx::Stream s) {
   return mx::multiply(p, rows.fill(gap, mx::equal(p, rows.number(0), s), 0), s);
+}
+
+struct Comparison {
+  array p;
+  array q;
+  array gap; // log p - log q
+};
+
+Comparison compare_softmaxes(const Rows& rows, const array& inputs, const array& targets, mx::Stream s) {
+  const Rows::Softmax q = rows.softmax(rows.widen(inputs));
+  const Rows::Softmax p = rows.softmax(rows.widen(targets));
+  const array gap_at_peaks = rows.spread(rows.log_ratio(q.rest, p.rest, 1), p.shifted);
+  return {rows.probs(p), rows.probs(q), mx::add(mx::subtract(p.shifted, q.shifted, s), gap_at_peaks, s)};
 }
 
 } // namespace
@@ -17,7 +29,7 @@ array weigh(const Rows& rows, const array& log_p, const array& gap, mx::Stream s
 array kl_log_probs(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
   const Rows rows(loss, inputs, targets, s);
   const array log_p = rows.widen(targets);
-  return rows.total(weigh(rows, log_p, mx::subtract(log_p, rows.widen(inputs), s), s));
+  return rows.total(weigh(rows, mx::exp(log_p, s), mx::subtract(log_p, rows.widen(inputs), s), s));
 }
 
 array kl_probs(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
@@ -33,16 +45,20 @@ array kl_probs(const Loss& loss, const array& inputs, const array& targets, mx::
 
 array kl_logits_terms(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
   const Rows rows(loss, inputs, targets, s);
-  const Rows::Softmax q = rows.softmax(rows.widen(inputs));
-  const Rows::Softmax p = rows.softmax(rows.widen(targets));
-  const array gap_at_peaks = rows.spread(rows.log_ratio(q.rest, p.rest, 1), p.shifted);
-  const array gap = mx::add(mx::subtract(p.shifted, q.shifted, s), gap_at_peaks, s);
-  return weigh(rows, rows.log_probs(p), gap, s);
+  const Comparison c = compare_softmaxes(rows, inputs, targets, s);
+  return weigh(rows, c.p, c.gap, s);
 }
 
 array kl_logits(const Loss& loss, const array& inputs, const array& targets, mx::Stream s) {
   const Rows rows(loss, inputs, targets, s);
-  const array sum = rows.total(kl_logits_terms(loss, inputs, targets, s));
+  const auto [p, q, gap] = compare_softmaxes(rows, inputs, targets, s);
+  // As in the kernel, each term takes its q - p, which add up to 0. Between
+  // close distributions the gradients are then no difference of large sums.
+  const array close = mx::less(mx::abs(gap, s), rows.number(1), s);
+  const array small_gap = mx::where(close, gap, rows.number(0), s);
+  const array near_excess = mx::multiply(p, mx::expm1(mx::negative(small_gap, s), s), s);
+  const array excess = mx::where(close, near_excess, mx::subtract(q, p, s), s);
+  const array sum = rows.total(mx::add(weigh(rows, p, gap, s), excess, s));
   // Rounding can leave the sum just below 0. Its gradient is right as it is.
   const array deficit = mx::minimum(sum, rows.number(0), s);
   return mx::subtract(sum, mx::stop_gradient(deficit, s), s);

@@ -109,6 +109,11 @@ Rows::Softmax Rows::softmax(const array& x) const {
   return {shifted, mx::add(rest, nan_if_infinite, s_)};
 }
 
+array Rows::probs(const Softmax& softmax) const {
+  const array sum = spread(mx::add(softmax.rest, number(1), s_), softmax.shifted);
+  return mx::divide(mx::exp(softmax.shifted, s_), sum, s_);
+}
+
 array Rows::log_probs(const Softmax& softmax) const {
   const array log_sum = spread(mx::log1p(softmax.rest, s_), softmax.shifted);
   return mx::subtract(softmax.shifted, log_sum, s_);

@@ -44,6 +44,7 @@ class Rows {
     mx::array rest;
   };
   Softmax softmax(const mx::array& x) const;
+  mx::array probs(const Softmax& softmax) const;
   mx::array log_probs(const Softmax& softmax) const;
 
  private:

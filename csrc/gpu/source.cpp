@@ -1,5 +1,6 @@
 #include "csrc/gpu/source.h"
 
+#include "csrc/params.h"
 #include "embedded_sources.h"
 
 namespace mlx_losses::gpu {
@@ -42,6 +43,21 @@ std::string Variant::cuda_header() const {
 
 std::string Variant::cuda_body() {
   return embedded::cuda_entry;
+}
+
+std::vector<Variant> all_variants() {
+  const std::vector<mx::Dtype> floats{mx::float32, mx::float16, mx::bfloat16};
+  std::vector<Variant> variants;
+  auto add = [&](const char* kernel, Targets targets) {
+    for (mx::Dtype input : floats) {
+      for (mx::Dtype target : targets == kLabels ? std::vector{mx::int64} : floats) {
+        variants.push_back({kernel, input, target});
+      }
+    }
+  };
+#define ADD(kernel, targets) add(#kernel, targets);
+  FOR_EACH_KERNEL(ADD)
+  return variants;
 }
 
 } // namespace mlx_losses::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "mlx/dtype.h"
 
@@ -22,5 +23,8 @@ struct Variant {
   std::string cuda_header() const;
   static std::string cuda_body();
 };
+
+// Every variant that a launch can ask for.
+std::vector<Variant> all_variants();
 
 } // namespace mlx_losses::gpu

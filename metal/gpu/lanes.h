@@ -27,3 +27,7 @@ INLINE bool both(bool a, bool b) {
 INLINE bool any(bool mask) {
   return mask;
 }
+
+INLINE void exp_in_place(thread float* pack) {
+  UNROLL for (int i = 0; i < kPackWidth; ++i) pack[i] = exp(pack[i]);
+}

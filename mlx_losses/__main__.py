@@ -1,0 +1,24 @@
+"""`python -m mlx_losses COMMAND`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ._commands import bench
+
+
+def _main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m mlx_losses")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "time and peak memory beside stock MLX and a copy of the logits"
+    command = commands.add_parser("bench", help=about, description=about)
+    command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    arguments = parser.parse_args()
+
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        parser.error(f"--json needs a file in a folder that exists, not {arguments.json}")
+    return bench.main(arguments.json)
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

@@ -1,0 +1,88 @@
+import sys
+from dataclasses import dataclass
+
+import emulator
+import hypothesis
+import mlx.core as mx
+import pytest
+
+from mlx_losses import _core
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+HAS_GPU = mx.default_device() == mx.gpu
+DEVICES = ["cpu", *(["gpu"] if HAS_GPU else [])]
+# A Mac runs the Metal source on its GPU.
+EMULATED = [] if sys.platform == "darwin" else ["emulated-metal"]
+KERNELS = [*_core.instruction_sets(), *EMULATED, *DEVICES[1:]]
+FORMULAS = [f"reference-{device}" for device in DEVICES]
+
+
+@dataclass
+class BackEnd:
+    name: str
+
+    @property
+    def has_kernels(self):
+        return self.name not in FORMULAS
+
+    def assert_ran(self, *, loss_only=0, with_gradients=0):
+        """Kernels since the last call. The reference must have run none."""
+        expected = (loss_only, with_gradients) if self.has_kernels else (0, 0)
+        assert _core.take_kernel_counts()[:2] == expected
+
+
+def _use(name, monkeypatch):
+    if name in FORMULAS:
+        monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
+    elif name in EMULATED:
+        emulator.install()
+    elif name not in DEVICES:
+        _core.use_instruction_set(name)
+    mx.set_default_device(mx.gpu if name.endswith("gpu") else mx.cpu)
+    return BackEnd(name)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(monkeypatch):
+    monkeypatch.delenv("MLX_LOSSES_REFERENCE", raising=False)
+    mx.random.seed(0)
+    _core.take_kernel_counts()
+    yield
+    _core.use_instruction_set(_core.instruction_sets()[0])
+    mx.set_default_device(mx.gpu if HAS_GPU else mx.cpu)
+
+
+@pytest.fixture(params=KERNELS + FORMULAS)
+def back_end(request, monkeypatch):
+    """Every way to compute a loss on this machine."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """Each device's default kernels."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=DEVICES + FORMULAS)
+def device_or_reference(request, monkeypatch):
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture
+def cpu():
+    mx.set_default_device(mx.cpu)
+
+
+@pytest.fixture(params=KERNELS)
+def kernels(request, monkeypatch):
+    return _use(request.param, monkeypatch)

@@ -1,0 +1,104 @@
+"""What only the CPU back end has: threads, and its own conversions and logarithm."""
+
+import os
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from judge import labels, normal
+from toolchain import run
+
+import mlx_losses as ml
+from mlx_losses import _core, _settings
+from mlx_losses._float64 import to_numpy
+
+
+@pytest.fixture(params=_core.instruction_sets())
+def instruction_set(request, cpu):
+    _core.use_instruction_set(request.param)
+
+
+@pytest.mark.parametrize("shape", [(5000, 10), (64, 9001), (1, 2**20 + 1)], ids=str)
+def test_any_thread_count_gives_the_same_bits(cpu, shape):
+    x, y, targets = normal(shape), normal(shape, seed=1), labels(shape[:1], shape[1])
+
+    def results(threads):
+        _core.set_thread_count(threads)
+        step = mx.value_and_grad(
+            lambda x: (ml.cross_entropy(x, targets) + ml.kl_div(x, y, space="logits")).sum()
+        )
+        return [np.array(result).tobytes() for result in step(x)]
+
+    try:
+        assert results(1) == results(2) == results(7)
+    finally:
+        _core.set_thread_count(_settings.THREAD_COUNT)
+
+
+def threads_started(setting):
+    script = """
+import os, mlx.core as mx, mlx_losses as ml
+mx.set_default_device(mx.cpu)
+mx.eval(ml.cross_entropy(mx.zeros((2, 2)), [0, 0]))
+before = len(os.listdir("/proc/self/task"))
+mx.eval(ml.cross_entropy(mx.zeros((999, 9999)), [0] * 999))
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    return int(run(sys.executable, "-c", script, env={**os.environ, "MLX_LOSSES_THREADS": setting}))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_thread_setting():
+    assert threads_started("1") == 0
+    assert threads_started("5") == 4
+    assert threads_started("") == min(len(os.sched_getaffinity(0)), 72) - 1
+
+
+@pytest.mark.parametrize("setting", ["0", "-1", "two"])
+def test_bad_thread_setting(monkeypatch, setting):
+    monkeypatch.setenv("MLX_LOSSES_THREADS", setting)
+    with pytest.raises(ValueError, match=f"MLX_LOSSES_THREADS must be .* not '{setting}'"):
+        _settings._read_thread_count()
+
+
+def same(a, b):
+    return np.array_equal(to_numpy(a), to_numpy(b), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_every_half_precision_value_is_read_exactly(instruction_set, dtype):
+    values = mx.arange(2**16).astype(mx.uint16).view(dtype)
+    # With log p = 0, the term is -log q.
+    assert same(
+        ml.kl_div(values, mx.zeros(2**16), reduction="elementwise"), -values.astype(mx.float32)
+    )
+
+
+@pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
+def test_gradients_round_to_nearest_even(instruction_set, dtype):
+    # Every float32 with 20 leading bits, which holds every tie, and its two neighbours.
+    bits = (np.arange(2**20, dtype=np.uint32) << 12)[:, None] + np.array(
+        [0, 1, 2**32 - 1], np.uint32
+    )
+    values = mx.array(bits.view(np.float32))
+    zeros = mx.zeros(values.shape, dtype)
+    # With log p = 0, the gradient is minus the cotangent.
+    _, (grad,) = mx.vjp(lambda x: ml.kl_div(x, zeros, reduction="elementwise"), [zeros], [-values])
+    want = torch.tensor(np.array(values)).to(
+        torch.float16 if dtype == mx.float16 else torch.bfloat16
+    )
+    assert np.array_equal(to_numpy(grad), want.double().numpy(), equal_nan=True)
+
+
+def test_exp_over_its_range(instruction_set):
+    x = mx.linspace(-87, 88, 100_001)
+    got = mx.grad(lambda q: ml.kl_div(q, x, reduction="elementwise").sum())(mx.zeros_like(x))
+    np.testing.assert_allclose(-to_numpy(got), np.exp(to_numpy(x)), rtol=6e-7)
+
+
+def test_log_over_its_range(instruction_set):
+    x = mx.array(np.geomspace(1e-44, 3e38, 100_001))
+    got = ml.kl_div(x, mx.ones_like(x), reduction="elementwise", space="probs", eps=0)
+    np.testing.assert_allclose(-to_numpy(got), np.log(to_numpy(x)), rtol=6e-7)

@@ -1,0 +1,212 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from judge import (
+    AWKWARD_CLASSES,
+    FLOATS,
+    cotangent_for,
+    in_space,
+    judge_cross_entropy,
+    labels,
+    normal,
+)
+
+import mlx_losses as ml
+from mlx_losses import _float64
+from mlx_losses._float64 import field_error, loss_error, to_numpy
+
+INTEGERS = [mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64]
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("classes", AWKWARD_CLASSES)
+def test_matches_float64(back_end, classes, dtype, smoothing):
+    targets = mx.array([0, classes - 1, -100, classes // 2])
+    judge_cross_entropy(back_end, normal((4, classes), dtype=dtype), targets, smoothing)
+
+
+@given(
+    rows=st.lists(st.integers(1, 4), max_size=3).map(tuple),
+    classes=st.integers(1, 300),
+    dtype=st.sampled_from(FLOATS),
+    scale=st.sampled_from([0.01, 1, 10]),
+    offset=st.sampled_from([0, -300, 1000]),
+    smoothing=st.sampled_from([0, 0.3, 0.9]),
+    seed=st.integers(0, 99),
+)
+def test_random_cases(back_end, rows, classes, dtype, scale, offset, smoothing, seed):
+    logits = (normal((*rows, classes), scale, seed=seed) + offset).astype(dtype)
+    judge_cross_entropy(back_end, logits, labels(rows, classes + 1, seed) - 1, smoothing)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_rows_long_enough_to_be_cut(back_end, smoothing):
+    classes = 2**19 + 4099
+    logits = normal((3, classes))
+    if not smoothing:
+        logits[0, : 2**17] = -mx.inf  # Whole parts without a finite logit.
+    judge_cross_entropy(back_end, logits, mx.array([classes - 1, -1, 2**15]), smoothing)
+
+
+@pytest.mark.parametrize("margin", [5, 20, 60])
+def test_confident_row_keeps_its_digits(back_end, margin):
+    logits = normal((1, 77), 1)
+    logits[0, 40] += margin
+    judge_cross_entropy(back_end, logits, mx.array([40]))
+
+
+@pytest.mark.parametrize("top", [0.9, 30])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_sorted_logits_do_not_drift(back_end, top, direction):
+    logits = mx.linspace(0, top, 262144)[None, ::direction]
+    judge_cross_entropy(back_end, logits, mx.array([5]))
+
+
+def test_equal_terms_do_not_drift(back_end):
+    logits = mx.full((1, 262144), -0.3)
+    logits[0, :64] = 0.0
+    judge_cross_entropy(back_end, logits, mx.array([0]), 0.1)
+
+
+def test_masks_by_the_lowest_float(back_end):
+    lowest = mx.finfo(mx.float32).min
+    logits = mx.array([[lowest] * 40, [lowest] * 38 + [1, 2]])
+    loss, _ = judge_cross_entropy(back_end, logits, mx.array([3, 39]))
+    assert loss[0].item() == pytest.approx(np.log(40))
+    judge_cross_entropy(back_end, logits, mx.array([3, 39]), 0.1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("position", [0, 5, 69])
+@pytest.mark.parametrize("poison", [mx.nan, mx.inf])
+def test_nan_spoils_its_own_row_unless_ignored(back_end, poison, position, dtype):
+    logits = normal((3, 70), dtype=dtype)
+    logits[:2, position] = poison
+    loss, grad = judge_cross_entropy(back_end, logits, mx.array([5, -1, 5]))
+    assert np.isnan(loss[0].item())
+    assert not to_numpy(grad[1]).any()
+
+
+@pytest.mark.parametrize("classes", [1, 50])
+def test_row_without_a_finite_logit_is_nan(back_end, classes):
+    loss = ml.cross_entropy(mx.full((1, classes), -mx.inf), mx.array([0]))
+    assert np.isnan(loss.item())
+
+
+def test_masked_target_is_infinite_with_a_finite_gradient(back_end):
+    loss, grad = judge_cross_entropy(back_end, mx.array([[0, -mx.inf, 1]]), mx.array([1]))
+    assert loss.item() == np.inf
+    assert mx.isfinite(grad).all()
+
+
+def test_ignored_row_has_no_gradient_for_any_cotangent(device):
+    grad = mx.grad(lambda x: ml.cross_entropy(x, [-1, 0]).sqrt().sum())(normal((2, 5)))
+    assert not to_numpy(grad[0]).any()
+
+
+def test_zero_weight_does_not_hide_nan(device_or_reference):
+    assert np.isnan(ml.cross_entropy(mx.array([[mx.nan, 0]]), [1], mx.zeros(1)).item())
+
+
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_every_integer_type_is_compared_in_its_own_width(device_or_reference, dtype):
+    limits = np.iinfo(str(dtype).split(".")[-1])
+    values = [2, limits.max, limits.min, min(limits.max, 2**32)]
+    loss = ml.cross_entropy(mx.zeros((4, 3)), mx.array(np.array(values, limits.dtype)))
+    want = [np.log(3), np.nan, 0 if limits.min < 0 else np.log(3), np.nan]
+    assert loss_error(loss, np.array(want)) <= 1
+
+
+def test_ignore_index(device_or_reference):
+    logits, targets = normal((4, 3)), mx.array([255, 1, 0, 255], mx.uint8)
+    want = ml.cross_entropy(logits[1:3], targets[1:3], reduction="mean")
+    assert ml.cross_entropy(logits, targets, reduction="mean", ignore_index=255) == want
+    # 257 must not wrap around to class 1.
+    assert ml.cross_entropy(logits[1], targets[1], ignore_index=257) > 0
+
+
+@pytest.mark.parametrize("targets", [[2, 0], (2, 0), np.array([2, 0]), np.array([2, 0], "u1")])
+def test_targets_from_python_and_numpy(targets):
+    logits = normal((2, 3))
+    assert mx.array_equal(
+        ml.cross_entropy(logits, targets), ml.cross_entropy(logits, mx.array([2, 0]))
+    )
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("soft", [False, True])
+@pytest.mark.parametrize("axis", [0, 1, -1, -2])
+def test_positional_arguments_match_mlx(device_or_reference, axis, soft, reduction):
+    logits = normal((3, 4, 5))
+    rows = logits.sum(axis).shape
+    targets = mx.softmax(normal((3, 4, 5), seed=1), axis) if soft else labels(rows, 3)
+    weights = normal(rows, seed=2)
+
+    def results(function):
+        def loss(x, w):
+            return function(x, targets, w, axis, 0.2, reduction)
+
+        shape = rows if reduction == "none" else ()
+        value, grads = mx.vjp(loss, [logits, weights], [cotangent_for(shape)])
+        return value + grads
+
+    for got, want in zip(results(ml.cross_entropy), results(nn.losses.cross_entropy), strict=True):
+        assert field_error(got, to_numpy(want)) <= 1
+
+
+@pytest.mark.parametrize(
+    "logits, targets, smoothing",
+    [
+        (mx.array([1.0, 2.0, 4.0]), mx.array(1), 0),
+        (mx.array([[1, 2, 4]]), mx.array([1]), 0),
+        (mx.array([[1.0, 2.0, 4.0]]), mx.array([[0, 1, 0]]), 0),
+        (mx.array([[1.0, 2.0, 4.0]]), mx.array([[False, True, False]]), 0),
+        (mx.array([[1.0, 2.0, 4.0]]), mx.array([1]), mx.array(0.25)),
+    ],
+    ids=["one row", "integer logits", "integer one-hot", "boolean one-hot", "array smoothing"],
+)
+def test_rare_forms_match_mlx(logits, targets, smoothing):
+    want = nn.losses.cross_entropy(logits, targets, label_smoothing=smoothing)
+    got = ml.cross_entropy(logits, targets, label_smoothing=smoothing)
+    assert loss_error(got, to_numpy(want)) <= 1
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("classes", AWKWARD_CLASSES)
+def test_probability_targets(device, classes, dtype, smoothing):
+    logits = normal((3, classes), dtype=dtype)
+    # They need not sum to 1.
+    targets = in_space(normal((3, classes), seed=1), "probs", dtype) * 1.5
+    cotangent = cotangent_for((3,))
+    want = _float64.soft_cross_entropy(*map(to_numpy, (logits, targets, cotangent)), smoothing)
+    (loss,), grads = mx.vjp(
+        lambda x, t: ml.cross_entropy(x, t, label_smoothing=smoothing),
+        [logits, targets],
+        [cotangent],
+    )
+    assert loss_error(loss, want.loss) <= 1
+    assert field_error(grads[0], want.inputs_grad) <= 1
+    assert field_error(grads[1], want.targets_grad) <= 1
+
+
+def test_float64(cpu):
+    logits, targets = normal((3, 33)).astype(mx.float64), mx.array([3, -1, 32])
+    loss, grad = mx.value_and_grad(lambda x: ml.cross_entropy(x, targets, None, -1, 0.1, "sum"))(
+        logits
+    )
+    want = _float64.cross_entropy(to_numpy(logits), to_numpy(targets), np.ones(3), 0.1)
+    assert loss.dtype == grad.dtype == mx.float64
+    np.testing.assert_allclose(loss.item(), want.loss.sum(), rtol=1e-13)
+    np.testing.assert_allclose(to_numpy(grad), want.inputs_grad, atol=1e-14)
+
+
+def test_labels_may_come_from_the_logits(device_or_reference):
+    logits = normal((3, 9))
+    grad = mx.grad(lambda x: ml.cross_entropy(x, x.argmax(-1), reduction="sum"))(logits)
+    want = _float64.cross_entropy(to_numpy(logits), to_numpy(logits).argmax(-1), np.ones(3), 0)
+    assert field_error(grad, want.inputs_grad) <= 1

@@ -1,0 +1,138 @@
+"""Bad input fails at the call, with a message that shows what came and says what would do."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from conftest import HAS_GPU
+
+import mlx_losses as ml
+
+X = mx.zeros((4, 5))
+T = mx.zeros(4, mx.int32)
+CUBE = mx.zeros((2, 5, 3))
+
+
+def expect(kind, function, arguments, options, phrases):
+    with pytest.raises(kind) as caught:
+        function(*arguments, **options)
+    message = str(caught.value)
+    assert message.startswith(f"[{function.__name__}] ")
+    for phrase in phrases:
+        assert phrase in message
+
+
+@pytest.mark.parametrize(
+    "arguments, options, phrases",
+    [
+        ((X, T[:3]), {}, ["(3,)", "(4, 5)", "indices of shape (4,)"]),
+        ((X, T[:, None]), {}, ["(4, 1)", "targets.squeeze(1)"]),
+        ((X, mx.zeros((4, 6))), {}, ["(4, 6)", "probabilities of shape (4, 5)"]),
+        ((CUBE, mx.zeros((2, 3), mx.int32)), {}, ["PyTorch", "axis=1"]),
+        ((X.T, T), {}, ["pass axis=0"]),
+        ((X, T.astype(mx.float32)), {}, ["integers, not float32", "astype(mx.int32)"]),
+        ((X, T.astype(mx.bool_)), {}, ["integers, not bool"]),
+        ((X, [0, [1], 2, 3]), {}, ["regular array of numbers"]),
+        ((X, ["a", "b", "c", "d"]), {}, ["regular array of numbers"]),
+        ((X, [0, 1, 2, 2**70]), {}, ["regular array of numbers"]),
+        ((X.astype(mx.complex64), T), {}, ["logits must be real", "complex64"]),
+        ((X, X.astype(mx.complex64)), {}, ["targets must be real"]),
+        ((mx.zeros((4, 0)), T), {}, ["(4, 0)", "no classes"]),
+        ((mx.array(1.0), 0), {}, ["A scalar has no axis"]),
+        ((X, T, mx.ones(5)), {}, ["weights", "(4,)", "not (5,)"]),
+        ((X, T), {"axis": 2}, ["axis 2", "(4, 5)", "-2 to 1"]),
+        ((X, T), {"axis": None}, ["axis must be an integer", "None"]),
+        ((X, T), {"label_smoothing": 1}, ["label_smoothing", "[0, 1)", "not 1"]),
+        ((X, T), {"label_smoothing": -0.1}, ["label_smoothing", "not -0.1"]),
+        ((X, T), {"label_smoothing": float("nan")}, ["label_smoothing", "not nan"]),
+        ((X, T), {"label_smoothing": "0.1"}, ["label_smoothing must be a Python number", "'0.1'"]),
+        ((X, T), {"reduction": "elementwise"}, ["'none', 'mean', 'sum', not 'elementwise'"]),
+        ((X, T), {"reduction": None}, ["reduction must be one of", "not None"]),
+        ((X, T), {"ignore_index": 1.5}, ["ignore_index must be an integer", "1.5"]),
+        ((X, T), {"ignore_index": 2**64}, ["ignore_index", "64 bits"]),
+        ((X, X), {"ignore_index": 0}, ["ignore_index needs class indices", "weights"]),
+        ((X, T), {"stream": "cpu"}, ["stream must be", "'cpu'"]),
+    ],
+)
+def test_cross_entropy(arguments, options, phrases):
+    expect(ValueError, ml.cross_entropy, arguments, options, phrases)
+
+
+@pytest.mark.parametrize(
+    "arguments, options, phrases",
+    [
+        ((X, mx.zeros((4, 6))), {}, ["(4, 5)", "(4, 6)", "same vocabulary"]),
+        ((X, mx.zeros((3, 5))), {}, ["(3, 5)", "equal in shape or broadcast"]),
+        ((X, X), {"reduction": "batchmean"}, ["not 'batchmean'", "is 'mean' here"]),
+        ((X, X), {"space": "logprobs"}, ["'log_probs', 'probs', 'logits', not 'logprobs'"]),
+        ((X, X), {"eps": 1e-8}, ["eps applies only to space='probs'", "'log_probs'"]),
+        ((X, X), {"space": "probs", "eps": -1}, ["eps", "at least 0", "not -1"]),
+        ((X, X), {"space": "probs", "eps": float("nan")}, ["eps", "not nan"]),
+        ((X, X), {"space": "probs", "eps": float("inf")}, ["eps must be finite"]),
+        ((X, X), {"axis": (0, -3)}, ["axis -3", "-2 to 1"]),
+        ((X, X), {"axis": (1, -1)}, ["(1, -1)", "twice"]),
+        ((X, X), {"axis": 1.0}, ["axis must be an integer", "1.0"]),
+        ((X[:, :0], X[:, :0]), {"space": "logits"}, ["(4, 0)", "no classes"]),
+    ],
+)
+def test_kl_div(arguments, options, phrases):
+    expect(ValueError, ml.kl_div, arguments, options, phrases)
+
+
+@pytest.mark.parametrize(
+    "function, arguments, phrase",
+    [
+        (ml.cross_entropy, (np.zeros((4, 5)), T), "logits must be an mx.array, not ndarray"),
+        (ml.cross_entropy, (X, None), "targets must be an mx.array, not NoneType"),
+        (ml.cross_entropy, (X, T, [1] * 4), "weights must be an mx.array, not list"),
+        (ml.kl_div, ([0.0], X), "inputs must be an mx.array, not list"),
+        (ml.kl_div, (X, "teacher"), "targets must be an mx.array, not str"),
+        (ml.check_targets, (None, 5), "targets must be an mx.array"),
+    ],
+)
+def test_what_is_no_array(function, arguments, phrase):
+    expect(TypeError, function, arguments, {}, [phrase, "mx.array()"])
+
+
+@pytest.mark.parametrize(
+    "arguments, phrases",
+    [
+        (([[0, -100], [5, 9]], 5), ["targets[1, 0] is 5", "end at 4", "2 of 4"]),
+        ((7, 5), ["The target is 7"]),
+        ((mx.array([2**32]), 5), ["targets[0] is 4294967296"]),
+        ((np.array([1, 2**64 - 1], np.uint64), 5), ["targets[1] is 18446744073709551615"]),
+        (([0.5], 5), ["integers, not float32"]),
+        (([0], 0), ["num_classes must be at least 1, not 0"]),
+        (([0], 5.0), ["num_classes must be an integer"]),
+    ],
+)
+def test_check_targets(arguments, phrases):
+    expect(ValueError, ml.check_targets, arguments, {}, phrases)
+
+
+def test_check_targets_passes_what_the_loss_takes():
+    assert ml.check_targets([0, 4, -1, -100, 255], 5, ignore_index=255) is None
+    assert ml.check_targets([], 5) is None
+
+
+def test_check_targets_under_compile():
+    with pytest.raises(ValueError, match=r"\[check_targets\] Call this outside mx.compile"):
+        mx.compile(lambda t: ml.check_targets(t, 5))(T)
+
+
+def test_an_option_cannot_be_differentiated():
+    with pytest.raises(ValueError, match="label_smoothing must be a Python number, not an array"):
+        mx.grad(lambda e: ml.cross_entropy(X, T, None, -1, e, "sum"))(mx.array(0.1))
+
+
+def test_a_device_that_cannot_serve():
+    if HAS_GPU:
+        double = X.astype(mx.float64, stream=mx.cpu)
+        expect(ValueError, ml.cross_entropy, (double, T), {}, ["float64", "stream=mx.cpu"])
+    else:
+        expect(ValueError, ml.cross_entropy, (X, T), {"stream": mx.gpu}, ["gpu", "cannot be used"])
+
+
+def test_unclear_reference_setting(monkeypatch):
+    monkeypatch.setenv("MLX_LOSSES_REFERENCE", "yes")
+    with pytest.raises(ValueError, match="MLX_LOSSES_REFERENCE must be 0 or 1, not 'yes'"):
+        ml.cross_entropy(X, T)

@@ -1,0 +1,199 @@
+"""Inputs that have broken published losses. The right answers are from float64."""
+
+import math
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from judge import labels, normal
+
+import mlx_losses as ml
+from mlx_losses import _float64
+from mlx_losses._float64 import KL_SLACK, loss_error, to_numpy
+
+LN2 = math.log(2)
+
+
+def near(expected):
+    return pytest.approx(expected, rel=1e-5, abs=0, nan_ok=True)
+
+
+def loss_and_grad(logits, targets, **options):
+    def total(x):
+        loss = ml.cross_entropy(x, targets, **options)
+        return loss.sum(), loss
+
+    (_, loss), grad = mx.value_and_grad(total)(logits)
+    return loss.tolist(), to_numpy(grad)
+
+
+def test_large_offset(back_end):
+    loss, grad = loss_and_grad(mx.array([1e8, 1e8]), 0)
+    assert (loss, grad.tolist()) == (near(LN2), near([-0.5, 0.5]))
+    assert loss_and_grad(mx.array([1e8, 1e8]), 0, label_smoothing=0.1)[0] == near(LN2)
+    back_end.assert_ran(with_gradients=2)
+
+
+def test_leading_minus_infinity(back_end):
+    loss, grad = loss_and_grad(mx.array([-math.inf] * 8190 + [1, 2]), 8191)
+    assert loss == near(0.313261688)
+    assert not grad[:8190].any()
+    assert grad[8190:].tolist() == near([0.268941421, -0.268941421])
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_masked_class_with_probability_targets(back_end):
+    operands = mx.array([0, 0, -math.inf]), mx.array([0.5, 0.5, 0])
+    loss, grads = mx.value_and_grad(ml.cross_entropy, (0, 1))(*operands)
+    assert loss.item() == near(LN2)
+    assert [grad.tolist() for grad in grads] == [[0, 0, 0], near([LN2, LN2, 0])]
+
+
+def test_masked_class_with_smoothing(back_end):
+    loss, grad = loss_and_grad(mx.array([0, 0, -math.inf]), 0, label_smoothing=0.1)
+    assert loss == math.inf
+    assert grad.tolist() == near([-13 / 30, 14 / 30, -1 / 30])
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_half_precision_subtraction(back_end):
+    assert loss_and_grad(mx.array([20, 14], mx.bfloat16), 0)[0] == near(0.00247568514)
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_half_precision_sum(back_end):
+    assert loss_and_grad(mx.zeros(128256, mx.float16), 0)[0] == near(11.7617835)
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_half_precision_mean(back_end):
+    logits = mx.tile(mx.array([0, 10], mx.float16), (8192, 1))
+    assert loss_and_grad(logits, [0] * 8192, reduction="mean")[0] == near(10.0000454)
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_long_mean(back_end):
+    zeros = mx.zeros((2**22, 2))
+    loss = ml.cross_entropy(zeros, mx.zeros(2**22, mx.int32), reduction="mean")
+    assert loss.item() == near(LN2)
+    teacher = mx.array([0, -math.inf])
+    assert ml.kl_div(zeros, teacher, reduction="mean", space="logits").item() == near(LN2)
+    back_end.assert_ran(loss_only=2)
+
+
+def test_loss_scaling(back_end):
+    grad = mx.grad(lambda x: ml.cross_entropy(x, 0) * 1024)(mx.array([0, -18], mx.float16))
+    assert grad.tolist() == to_numpy(mx.array([-1.55955e-5, 1.55955e-5], mx.float16)).tolist()
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_strided_input(back_end):
+    logits = (mx.arange(24) ** 2 / 64).reshape(4, 6)[::2, ::2]
+    assert loss_and_grad(logits, mx.array([0, 9, 2, 9])[::2])[0] == near([1.20851842, 0.448128331])
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_logits_used_twice(back_end):
+    def loss(half):
+        x = 2 * half
+        return ml.cross_entropy(x, 2) + x.square().sum()
+
+    grad = mx.grad(loss)(mx.array([0.5, 1, 1.5])) / 2
+    assert grad.tolist() == near([2.09003057, 4.24472847, 5.66524096])
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_uneven_cotangent(back_end):
+    def losses(head):
+        return ml.cross_entropy(mx.eye(2) @ head.T, [0, 0])
+
+    _, (grad,) = mx.vjp(losses, [mx.zeros((2, 2))], [mx.array([0.0, 3.0])])
+    assert grad.flatten().tolist() == near([0, -1.5, 0, 1.5])
+    back_end.assert_ran(with_gradients=1)
+
+
+@pytest.mark.parametrize("reduction, expected", [("none", []), ("sum", 0), ("mean", 0)])
+def test_empty_batch(back_end, reduction, expected):
+    empty = mx.zeros((0, 5))
+    for targets in ([], empty):
+        loss, grad = loss_and_grad(empty, targets, reduction=reduction)
+        assert (loss, grad.shape) == (expected, (0, 5))
+    for space in ("log_probs", "probs", "logits"):
+        assert ml.kl_div(empty, empty, reduction=reduction, space=space).tolist() == expected
+        assert ml.kl_div(empty, empty, reduction="elementwise", space=space).tolist() == []
+
+
+def test_everything_ignored(back_end):
+    loss, grad = loss_and_grad(normal((3, 5)), [-100] * 3, reduction="mean")
+    assert loss == 0
+    assert not grad.any()
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_target_past_the_end(back_end):
+    loss, grad = loss_and_grad(mx.array([[1.0, 2, 3], [9, 0, 0]]), [3, 0])
+    assert loss == near([math.nan, 0.000246789])
+    assert np.isnan(grad).tolist() == [[True] * 3, [False] * 3]
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_kl_masked_teacher(back_end):
+    operands = mx.zeros(2), mx.array([0, -math.inf])
+    loss, grads = mx.value_and_grad(lambda x, t: ml.kl_div(x, t, space="logits"), (0, 1))(*operands)
+    assert loss.item() == near(LN2)
+    assert [grad.tolist() for grad in grads] == [near([-0.5, 0.5]), [0, 0]]
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_kl_mean(back_end):
+    inputs, targets = mx.array([[0.5, 0.5]] * 2), mx.array([[0.9, 0.1]] * 2)
+    assert ml.kl_div(inputs, targets, reduction="mean", space="probs").item() == near(0.368064207)
+    back_end.assert_ran(loss_only=1)
+
+
+@pytest.mark.parametrize(
+    "noise, dtype", [(0.05, mx.bfloat16), (1e-3, mx.bfloat16), (1e-6, mx.float32)], ids=str
+)
+def test_kl_of_near_twins(back_end, noise, dtype):
+    logits = normal((64, 32000))
+    inputs, targets = (
+        logits.astype(dtype),
+        (logits + normal(logits.shape, noise, seed=1)).astype(dtype),
+    )
+    loss = ml.kl_div(inputs, targets, space="logits")
+    want = _float64.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(64), "logits", 0)
+    assert loss_error(loss, want.loss, KL_SLACK) <= 1
+    assert loss.min() >= (1e-4 if noise == 0.05 else 0)
+    back_end.assert_ran(loss_only=1)
+
+
+def test_over_2_31_elements(device):
+    rows, classes = 16385, 131072
+    if mx.device_info().get("memory_size", 2**40) < 3 * rows * classes * 2:
+        pytest.skip("needs 13 GB of memory")
+    targets = mx.full(rows, classes - 2, mx.int32)
+
+    def last_rows(zeros):
+        logits = mx.concatenate([mx.broadcast_to(zeros, (rows - 1, classes)), last])
+        (loss,), (grad,) = mx.vjp(lambda x: ml.cross_entropy(x, targets), [logits], [mx.ones(rows)])
+        return loss, grad[-2:, -2:]
+
+    last = (mx.arange(classes) == classes - 2).astype(mx.bfloat16)[None]
+    loss, corner = last_rows(mx.zeros(classes, mx.bfloat16))
+    assert loss[:-1].min().item() == loss[:-1].max().item() == near(17 * LN2)
+    assert loss[-1].item() == near(10.7835152)
+    assert corner.flatten().tolist() == [-1, 2**-17, -1, 2**-17]
+    device.assert_ran(with_gradients=1)
+
+
+def test_repeats_give_identical_bits(device):
+    logits, targets = normal((512, 151936), 20), labels((512,), 151936)
+    step = mx.value_and_grad(lambda x: ml.cross_entropy(x, targets, reduction="mean"))
+
+    def bits():
+        return [np.asarray(result).view(np.uint32) for result in step(logits)]
+
+    first = bits()
+    for _ in range(50):
+        assert all(np.array_equal(a, b) for a, b in zip(first, bits(), strict=True))
+    device.assert_ran(with_gradients=51)

@@ -1,0 +1,197 @@
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from judge import AWKWARD_CLASSES, FLOATS, SPACES, cotangent_for, in_space, judge_kl_div, normal
+
+import mlx_losses as ml
+from mlx_losses import _float64
+from mlx_losses._float64 import KL_SLACK, field_error, loss_error, to_numpy
+
+REDUCTIONS = ["none", "elementwise"]
+
+
+def pair(shape, space, dtypes=(mx.float32, mx.float32), scale=3.0, seed=0):
+    return [in_space(normal(shape, scale, seed=seed + i), space, dtypes[i]) for i in (0, 1)]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("space", SPACES)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("classes", AWKWARD_CLASSES)
+def test_matches_float64(back_end, classes, dtype, space, reduction):
+    # With a larger eps, t / (p + eps) fits in float16.
+    eps = 1e-4 if (space, dtype) == ("probs", mx.float16) else None
+    judge_kl_div(back_end, *pair((2, classes), space, (dtype, dtype)), space, reduction, eps)
+
+
+@given(
+    rows=st.lists(st.integers(1, 4), max_size=2).map(tuple),
+    classes=st.integers(2, 300),
+    dtypes=st.tuples(st.sampled_from(FLOATS), st.sampled_from(FLOATS)),
+    space=st.sampled_from(SPACES),
+    reduction=st.sampled_from(REDUCTIONS),
+    seed=st.integers(0, 99),
+)
+def test_random_cases(back_end, rows, classes, dtypes, space, reduction, seed):
+    judge_kl_div(back_end, *pair((*rows, classes), space, dtypes, 1.0, seed), space, reduction)
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_rows_long_enough_to_be_cut(back_end, space):
+    judge_kl_div(back_end, *pair((1, 2**19 + 4099), space), space)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("space", SPACES)
+def test_close_distributions(back_end, space, reduction):
+    logits = normal((2, 5000))
+    nearby = logits + normal((2, 5000), 0.05, seed=1)
+    judge_kl_div(back_end, in_space(logits, space), in_space(nearby, space), space, reduction)
+
+
+def test_equal_logits_give_exact_zeros(device):
+    logits = normal((3, 1000))
+    loss, grads = mx.vjp(
+        lambda x, t: ml.kl_div(x, t, space="logits"), [logits, logits], [mx.ones(3)]
+    )
+    assert not any(to_numpy(result).any() for result in loss + grads)
+
+
+def test_logits_may_differ_by_an_offset(back_end):
+    inputs, targets = pair((2, 500), "logits")
+    judge_kl_div(back_end, inputs + 1e4, targets - 300, "logits")
+
+
+def test_two_confident_rows_keep_their_digits(back_end):
+    judge_kl_div(back_end, mx.array([[12.0, 0, 1]]), mx.array([[15.0, 1, 0]]), "logits")
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("space", SPACES)
+def test_masked_classes(back_end, space, reduction):
+    inputs, targets = pair((2, 100), "logits")
+    targets[:, :60] = -mx.inf
+    inputs[:, :40] = -mx.inf
+    loss, _ = judge_kl_div(
+        back_end, in_space(inputs, space), in_space(targets, space), space, reduction
+    )
+    assert mx.isfinite(loss).all()
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("eps", [0.0, 1e-10, 0.01])
+def test_zero_probabilities(back_end, eps, reduction):
+    inputs, targets = (
+        mx.array([[0, 0.5, 0.5], [0, 0.5, 0.5]]),
+        mx.array([[0, 0, 1.0], [0.5, 0, 0.5]]),
+    )
+    loss, _ = judge_kl_div(back_end, inputs, targets, "probs", reduction, eps)
+    if reduction == "elementwise":
+        assert not to_numpy(loss)[to_numpy(targets) == 0].any()
+
+
+def test_ratio_beyond_float32(back_end):
+    inputs, targets = mx.array([1e-37, 1e30]), mx.array([1e3, 1e-30])
+    got = ml.kl_div(inputs, targets, reduction="elementwise", space="probs", eps=0)
+    want = _float64.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(2), "probs", 0)
+    assert loss_error(got, want.loss) <= 1
+
+
+@pytest.mark.parametrize("space", ["log_probs", "logits"])
+def test_class_that_only_the_inputs_rule_out_is_infinite(back_end, space):
+    inputs, targets = mx.array([0, -mx.inf]), mx.log(mx.array([0.5, 0.5]))
+    loss, grad = mx.value_and_grad(lambda x: ml.kl_div(x, targets, space=space))(inputs)
+    assert loss.item() == np.inf
+    assert grad.tolist() == pytest.approx([0.5 if space == "logits" else -0.5, -0.5])
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("space", SPACES)
+def test_nan_spoils_its_own_row(back_end, space, side):
+    operands = pair((2, 70), space)
+    operands[side][0, 33] = mx.nan
+    assert mx.isnan(ml.kl_div(*operands, space=space)).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("axis", [0, 1, -1, (0, 2), [2, 1], (), None], ids=str)
+@pytest.mark.parametrize("target_shape", [(3, 4, 5), (4, 1), ()], ids=str)
+def test_positional_arguments_match_mlx(device_or_reference, target_shape, axis, reduction):
+    operands = [normal((3, 4, 5), 1) - 3, normal(target_shape, 1, seed=1)]
+
+    def results(function):
+        shape = function(*operands, axis, reduction).shape
+        value, grads = mx.vjp(
+            lambda x, t: function(x, t, axis, reduction), operands, [cotangent_for(shape)]
+        )
+        return value + grads
+
+    for got, want in zip(results(ml.kl_div), results(nn.losses.kl_div_loss), strict=True):
+        assert field_error(got, to_numpy(want)) <= 1
+
+
+def test_python_numbers_match_mlx():
+    x = normal((2, 3), 1)
+    for operands in [(x, -0.5), (-2, x)]:
+        assert loss_error(ml.kl_div(*operands), to_numpy(nn.losses.kl_div_loss(*operands))) <= 1
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("axis", [0, 1, (0, 2), None], ids=str)
+def test_axis_names_the_softmax_too(device_or_reference, axis, reduction):
+    inputs, targets = (mx.round(x) for x in pair((3, 4, 5), "logits"))  # With tied maxima.
+    log_q, log_p = (x - mx.logsumexp(x, axis, keepdims=True) for x in (inputs, targets))
+    terms = mx.exp(log_p) * (log_p - log_q)
+    want = terms if reduction == "elementwise" else terms.sum(axis)
+    assert (
+        field_error(ml.kl_div(inputs, targets, axis, reduction, space="logits"), to_numpy(want))
+        <= 1
+    )
+
+
+def test_gradient_of_a_repeated_half_precision_operand(device):
+    inputs, targets = normal((1, 9), dtype=mx.bfloat16), normal((600, 9), dtype=mx.bfloat16, seed=1)
+    grad = mx.grad(lambda x: ml.kl_div(x, targets, reduction="sum", space="logits"))(inputs)
+    want = _float64.kl_div(
+        to_numpy(inputs).repeat(600, 0), to_numpy(targets), np.ones(600), "logits", 0
+    )
+    assert grad.dtype == mx.bfloat16
+    assert field_error(grad, want.inputs_grad.sum(0, keepdims=True)) <= 1
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_float64(cpu, space):
+    operands = [x.astype(mx.float64) for x in pair((3, 33), space)]
+    loss, grads = mx.vjp(lambda x, t: ml.kl_div(x, t, space=space), operands, [mx.ones(3)])
+    want = _float64.kl_div(*map(to_numpy, operands), np.ones(3), space, 1e-10)
+    for got, expected in zip(loss + grads, want, strict=True):
+        assert got.dtype == mx.float64
+        np.testing.assert_allclose(to_numpy(got), expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("space", ["log_probs", "probs"])
+def test_no_classes_sum_to_zero(back_end, space):
+    empty = mx.zeros((2, 0))
+    loss, grad = mx.value_and_grad(lambda x: ml.kl_div(x, empty, -1, "sum", space=space))(empty)
+    mx.eval(loss, grad)
+    assert (loss.item(), grad.shape) == (0, (2, 0))
+
+
+def test_flat_array_of_more_than_2_26_elements(device):
+    size, period = 2**26 + 3, 1021
+    one_period = pair((period,), "probs")
+    repeats = size // period + 1
+    inputs, targets = (mx.tile(x / repeats, repeats)[:size] for x in one_period)
+    want = _float64.kl_div(
+        to_numpy(inputs[:period]), to_numpy(targets[:period]), np.ones(period), "probs", 1e-10
+    )
+
+    terms = np.array(ml.kl_div(inputs, targets, reduction="elementwise", space="probs"))
+    assert field_error(mx.array(terms[:period]), want.loss) <= 1
+    assert np.array_equal(terms, np.resize(terms[:period], size))
+    total = want.loss.sum() * (size // period) + want.loss[: size % period].sum()
+    assert loss_error(ml.kl_div(inputs, targets, space="probs"), np.array(total), KL_SLACK) <= 1
+    device.assert_ran(loss_only=2)

@@ -1,0 +1,167 @@
+"""Layouts, donation and peak memory."""
+
+import gc
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import pytest
+from judge import FLOATS, SPACES, in_space, judge_cross_entropy, judge_kl_div, labels, normal
+
+import mlx_losses as ml
+from mlx_losses import _core
+from mlx_losses._commands.measure import peak_bytes, unshared_copy
+from mlx_losses._float64 import to_numpy
+
+VIEWS = {
+    "itself": lambda x: x,
+    "unaligned rows": lambda x: x[1:],
+    "unaligned start": lambda x: x.flatten()[1:-44].reshape(-1, 45),
+    "some classes": lambda x: x[:, 1:],
+    "every other class": lambda x: x[:, ::2],
+    "reversed": lambda x: x[::-1, ::-1],
+    "transposed": lambda x: x.T,
+    "broadcast rows": lambda x: mx.broadcast_to(x[0], x.shape),
+    "broadcast classes": lambda x: mx.broadcast_to(x[:, :1], x.shape),
+    "stopped": mx.stop_gradient,
+}
+
+
+def in_place_count():
+    return _core.take_kernel_counts()[2]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("view", VIEWS)
+def test_layouts_give_right_values_and_stay_unchanged(back_end, view, dtype):
+    bases = [normal((5, 45), 1, dtype=dtype, seed=seed) for seed in (0, 1)]
+    before = [to_numpy(base) for base in bases]
+    x, y = map(VIEWS[view], bases)
+    judge_cross_entropy(back_end, x, labels(x.shape[:1], x.shape[1]))
+    judge_kl_div(back_end, x, y, "log_probs")
+    judge_kl_div(back_end, x, mx.contiguous(y) + normal(x.shape, dtype=dtype, seed=2), "logits")
+    assert all(np.array_equal(to_numpy(a), b) for a, b in zip(bases, before, strict=True))
+
+
+def divergence(space, reduction="none"):
+    return lambda x, t: ml.kl_div(x, t, reduction=reduction, space=space).sum()
+
+
+def operands(space, classes):
+    pair = [in_space(normal((2, classes), seed=seed), space) for seed in (0, 1)]
+    mx.eval(pair)
+    return pair
+
+
+LOSSES = {
+    "cross_entropy": (
+        "logits",
+        lambda x, _: ml.cross_entropy(x, [3, -1], None, -1, 0.1, "sum"),
+        [0],
+    ),
+    **{
+        f"{space}{wanted}": (space, divergence(space), wanted)
+        for space in SPACES
+        for wanted in ([0], [1], [0, 1])
+    },
+    "elementwise": ("probs", divergence("probs", "elementwise"), [0, 1]),
+}
+
+
+@pytest.mark.parametrize("classes", [7, 3001, 2**19 + 5])
+@pytest.mark.parametrize("name", LOSSES)
+def test_donated_operands_give_the_same_bits(kernels, name, classes):
+    space, loss, wanted = LOSSES[name]
+    x, t = operands(space, classes)
+    step = mx.value_and_grad(loss, tuple(wanted))
+    apart = step(x, t)
+    mx.eval(apart)
+    assert in_place_count() == 0
+    in_place = step(unshared_copy(x), unshared_copy(t))
+    mx.eval(in_place)
+    assert in_place_count() == len(wanted)
+    assert apart[0] == in_place[0]
+    assert np.array_equal(apart[1], in_place[1])
+
+
+def step(logits):
+    return mx.value_and_grad(lambda x: ml.cross_entropy(x, [1, 2], reduction="mean"))(logits)
+
+
+def test_logits_seen_through_numpy_are_not_overwritten(cpu):
+    logits = unshared_copy(normal((2, 9)))
+    seen = np.array(logits, copy=False)
+    before, result = seen.copy(), step(logits)
+    del logits
+    mx.eval(result)
+    assert np.array_equal(seen, before)
+
+
+def test_borrowed_memory_is_not_overwritten(cpu):
+    owner = np.array(normal((2, 9)))
+    before = owner.copy()
+    mx.eval(step(mx.from_dlpack(owner)))
+    assert np.array_equal(owner, before)
+
+
+def test_one_array_as_both_operands(device):
+    loss, grad = mx.value_and_grad(lambda x: ml.kl_div(x, x, reduction="sum"))(
+        unshared_copy(normal((2, 9)))
+    )
+    assert loss == 0
+    assert not to_numpy(grad).any()
+    assert in_place_count() == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+def test_logits_of_two_losses_get_the_sum(device, wrap):
+    def both(loss):
+        def total(h):
+            logits = h @ mx.eye(9)
+            return loss(logits, mx.array([1, 2])).sum() + 3 * loss(logits, mx.array([4, 5])).sum()
+
+        return wrap(mx.grad(total))(normal((2, 9)))
+
+    assert mx.allclose(both(ml.cross_entropy), both(nn.losses.cross_entropy), atol=1e-6)
+    device.assert_ran(with_gradients=2)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["plain", "smoothed and masked", "kl_div"])
+def test_memory_beyond_the_gradient_is_under_one_percent(device, name, wrap):
+    logits, teacher = (normal((4, 32, 32000), dtype=mx.bfloat16, seed=seed) for seed in (0, 1))
+    targets, mask = labels((4, 32), 32000), normal((4, 32)) > 0
+    mx.eval(logits, teacher, targets, mask)
+    loss = {
+        "plain": lambda x: ml.cross_entropy(x, targets, reduction="mean"),
+        "smoothed and masked": lambda x: (ml.cross_entropy(x, targets, None, -1, 0.1) * mask).sum(),
+        "kl_div": lambda x: ml.kl_div(x, teacher, reduction="mean", space="logits"),
+    }[name]
+    forward, both, percent = wrap(loss), wrap(mx.value_and_grad(loss)), logits.nbytes / 100
+    assert peak_bytes(forward(logits)) < percent
+    assert logits.nbytes <= peak_bytes(both(logits)) < logits.nbytes + percent
+    assert peak_bytes(both(unshared_copy(logits))) < percent
+
+
+def test_a_models_logits_are_donated(device):
+    hidden, head = normal((16, 8)), normal((500, 8))
+    mx.eval(mx.grad(lambda w: ml.cross_entropy(hidden @ w.T, labels((16,), 500)).mean())(head))
+    assert in_place_count() == 1
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_dropped_results_free_their_memory(device, evaluate):
+    def work():
+        result = mx.value_and_grad(divergence("logits"), (0, 1))(*operands("logits", 1000))
+        if evaluate:
+            mx.eval(result)
+
+    def active():
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory()
+
+    before = active()
+    for _ in range(5):
+        work()
+    assert active() <= before

@@ -1,0 +1,81 @@
+"""Seeded programs that nest losses, gradients, checkpoints and compile, against ordinary ops."""
+
+import random
+
+import mlx.core as mx
+import pytest
+from twins import TWINS, assert_same_trees, model
+
+from mlx_losses import _core
+
+OURS, STOCK = 0, 1
+
+
+def program(side, seed, depth):
+    """A function of (hidden, head) that returns a scalar, and one value per row beside it."""
+
+    def run(hidden, head):
+        draw = random.Random(seed)
+        states, rows = [hidden], [mx.cos(hidden[:, 0])]
+        for number in range(draw.randint(2, 7)):
+            loss = draw.choice(list(TWINS.values()))[side]
+            h, a, b = draw.choice(states), draw.choice(rows), draw.choice(rows)
+            match draw.randrange(9) if number else 0:
+                case 0 | 1:
+                    rows.append(loss(h, head))
+                case 2:
+                    rows.append(mx.tanh(a) * mx.stop_gradient(b))
+                case 3:
+                    rows.append(mx.tanh(a * b))
+                case 4:
+                    states.append(h * mx.tanh(a)[:, None])
+                case 5:
+                    rows.append(mx.checkpoint(loss)(h, head))
+                case 6:
+                    rows.append(mx.compile(loss)(h, head))
+                case 7:
+                    (value,), grads = mx.vjp(loss, [h, head], [mx.tanh(a)])
+                    rows.append(value)
+                    states.append(mx.tanh(grads[0] / 4))
+                case 8 if depth:
+                    inner = program(side, draw.random(), depth - 1)
+                    (value, beside), grad = mx.value_and_grad(inner)(h, head)
+                    rows.append(mx.tanh(beside + value / 20))
+                    states.append(mx.tanh(grad / 4))
+        terms = [*draw.sample(rows, 2), rows[1], rows[-1], states[-1]]
+        return sum(term.sum() for term in terms), draw.choice(rows)
+
+    return run
+
+
+def step(side, seed):
+    return mx.value_and_grad(program(side, seed, depth=1), (0, 1))
+
+
+def survives_tracing(side, seed):
+    """Runs compile's graph passes, but not its slow code generation.
+
+    They fail on a few programs even with ordinary ops.
+    """
+    try:
+        mx.compile(step(side, seed))(*model()[:2])
+    except IndexError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("first_seed", range(0, 600, 100))
+def test_eager(device, first_seed):
+    hidden, head, _ = model()
+    for seed in range(first_seed, first_seed + 100):
+        assert_same_trees(step(OURS, seed)(hidden, head), step(STOCK, seed)(hidden, head), 1e-3)
+        assert _core.take_kernel_counts()[1] > 0, seed
+        assert survives_tracing(OURS, seed) or not survives_tracing(STOCK, seed), seed
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_compiled(device, seed):
+    hidden, head, _ = model()
+    got = mx.compile(step(OURS, seed))(hidden, head)
+    assert_same_trees(got, step(STOCK, seed)(hidden, head), 1e-3)
+    assert _core.take_kernel_counts()[1] > 0
