@@ -11,10 +11,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -m mlx --cmake-dir
-  OUTPUT_VARIABLE MLX_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
-  COMMAND_ERROR_IS_FATAL ANY)
+if(NOT MLX_ROOT)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -m mlx --cmake-dir
+    OUTPUT_VARIABLE MLX_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+    COMMAND_ERROR_IS_FATAL ANY)
+endif()
 find_package(MLX CONFIG REQUIRED)
 
 include(cmake/EmbedSources.cmake)
@@ -31,6 +33,7 @@ target_compile_options(settings INTERFACE -Wall -Wextra $<$<BOOL:${MLX_LOSSES_WE
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/bindings.cpp
   csrc/fusion.cpp
+  csrc/launch.cpp
   csrc/loss.cpp
   csrc/plan.cpp
   csrc/primitive.cpp
@@ -62,6 +65,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx512 -mavx512f -mavx512dq -mfma -mf16c)
 endif()
 
+# A wheel and an editable install both put the module beside the `mlx` package.
+set_target_properties(_core PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 if(APPLE)
   target_sources(_core PRIVATE csrc/gpu/metal_launcher.cpp)
   target_include_directories(_core SYSTEM PRIVATE ${MLX_INCLUDE_DIRS})

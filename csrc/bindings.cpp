@@ -8,9 +8,9 @@
 
 #include "csrc/cpu/instruction_sets.h"
 #include "csrc/cpu/threads.h"
-#include "csrc/formulas/formulas.h"
 #include "csrc/formulas/plain.h"
 #include "csrc/gpu/source.h"
+#include "csrc/launch.h"
 #include "csrc/primitive.h"
 #include "mlx/utils.h"
 
@@ -21,52 +21,48 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using mx::array;
 
-array cross_entropy(const array& logits, const array& targets, double label_smoothing, bool plain, mx::Stream stream) {
-  Loss loss = targets.dtype() == mx::int64
-      ? Loss{"cross_entropy", plain::cross_entropy}
-      : Loss{nullptr, plain::soft_cross_entropy};
-  loss.label_smoothing = label_smoothing;
-  return apply(loss, logits, targets, plain, stream);
-}
-
-Loss kl_in(const std::string& space, int row_axes, bool elementwise) {
-  if (space == "logits") {
-    return elementwise ? Loss{nullptr, plain::kl_logits_terms, row_axes}
-                       : Loss{row_axes > 0 ? "kl_logits" : nullptr, plain::kl_logits, row_axes};
-  }
-  const bool probs = space == "probs";
-  const Loss::Formula formula = probs ? plain::kl_probs : plain::kl_log_probs;
-  if (elementwise || row_axes == 0) {
-    return {probs ? "kl_probs_elementwise" : "kl_log_probs_elementwise", formula, 0};
-  }
-  return {probs ? "kl_probs" : "kl_log_probs", formula, row_axes};
-}
-
-array kl_div(
-    const array& inputs,
-    const array& targets,
-    const std::string& space,
-    int row_axes,
-    bool elementwise,
-    double eps,
-    bool plain,
-    mx::Stream stream) {
-  Loss loss = kl_in(space, row_axes, elementwise);
-  loss.eps = eps;
-  return apply(loss, inputs, targets, plain, stream);
-}
-
 void bind_losses(nb::module_& m) {
-  m.def("cross_entropy", cross_entropy);
-  m.def("kl_div", kl_div);
-  m.def("total", [](const array& x, mx::Stream s) { return plain::total(x, x.ndim(), s); });
-  m.def("count", [](const array& x, mx::Stream s) { return plain::count(x, x.ndim(), x.dtype(), s); });
-  m.def("to_stream", [](mx::StreamOrDevice s) { return mx::to_stream(s); }, "stream"_a.none());
+  m.def(
+      "apply",
+      [](const std::string& name,
+         const array& inputs,
+         const array& targets,
+         mx::Stream stream,
+         bool plain,
+         int row_axes,
+         double label_smoothing,
+         double eps) {
+        return apply(
+            name,
+            inputs,
+            targets,
+            {row_axes, label_smoothing, eps},
+            plain,
+            stream);
+      },
+      "name"_a,
+      "inputs"_a,
+      "targets"_a,
+      "stream"_a,
+      "plain"_a,
+      "row_axes"_a = 1,
+      "label_smoothing"_a = 0.0,
+      "eps"_a = 0.0);
+  m.def("total", [](const array& x, mx::Stream s) {
+    return plain::total(x, x.ndim(), s);
+  });
+  m.def("count", [](const array& x, mx::Stream s) {
+    return plain::count(x, x.ndim(), x.dtype(), s);
+  });
+  m.def(
+      "to_stream",
+      [](mx::StreamOrDevice s) { return mx::to_stream(s); },
+      "stream"_a.none());
   m.def("is_traced", [](const array& x) { return x.is_tracer(); });
   m.def("set_thread_count", cpu::set_thread_count);
 }
 
-// What the tests and the benchmark need to see of the inside.
+// What the tests and the commands need to see of the inside.
 void bind_inspection(nb::module_& m) {
   m.def("take_kernel_counts", [] {
     const KernelCounts counts = take_kernel_counts();
@@ -74,8 +70,8 @@ void bind_inspection(nb::module_& m) {
   });
   m.def("instruction_sets", cpu::instruction_sets);
   m.def("use_instruction_set", cpu::use_instruction_set);
-  m.def("use_kernels_at", [](std::uintptr_t address) {
-    cpu::use_kernels(reinterpret_cast<cpu::FindKernel>(address));
+  m.def("replace_cpu", [](std::uintptr_t launcher) {
+    replace_cpu(reinterpret_cast<Launcher*>(launcher));
   });
   nb::class_<gpu::Variant>(m, "Variant")
       .def_ro("kernel", &gpu::Variant::kernel)
@@ -84,6 +80,7 @@ void bind_inspection(nb::module_& m) {
       .def("name", &gpu::Variant::name)
       .def("metal_source", &gpu::Variant::metal_source)
       .def("cuda_header", &gpu::Variant::cuda_header)
+      .def_static("cuda_arguments", &gpu::Variant::cuda_arguments)
       .def_static("cuda_body", &gpu::Variant::cuda_body);
   m.def("gpu_variants", gpu::all_variants);
 }

@@ -24,7 +24,10 @@ bool is_made_by(const mx::array& array, std::string_view primitive) {
 
 // Marks `start`'s nearest pending ancestors as seen, breadth first. Returns
 // false if there were more than `budget`.
-bool visit_ancestors(const mx::array& start, size_t budget, std::unordered_set<std::uintptr_t>& seen) {
+bool visit_ancestors(
+    const mx::array& start,
+    size_t budget,
+    std::unordered_set<std::uintptr_t>& seen) {
   std::vector<const mx::array*> queue{&start};
   for (size_t i = 0; i < queue.size(); ++i) {
     for (const auto& input : queue[i]->inputs()) {
@@ -49,7 +52,8 @@ bool can_wait_for(const mx::array& loss, const mx::array& cotangent) {
   // search out of the model.
   std::unordered_set<std::uintptr_t> seen{cotangent.id()};
   visit_ancestors(loss, kFenceSize, seen);
-  return visit_ancestors(cotangent, kSearchBudget, seen) && !seen.contains(loss.id());
+  return visit_ancestors(cotangent, kSearchBudget, seen) &&
+      !seen.contains(loss.id());
 }
 
 Arrays add_gradients(
@@ -87,7 +91,8 @@ bool is_absent(const mx::array& cotangent) {
     return false;
   }
   const char* bytes = value->data<char>();
-  return std::all_of(bytes, bytes + value->itemsize(), [](char byte) { return byte == 0; });
+  return std::all_of(
+      bytes, bytes + value->itemsize(), [](char byte) { return byte == 0; });
 }
 
 void divert_gradient(const Arrays& outputs, int operand, mx::Stream stream) {
@@ -109,7 +114,8 @@ bool is_donatable(const Arrays& operands, int operand, Arrays& outputs) {
     }
   };
   set_other_lists(operands.back());
-  const bool donatable = operands[operand].size() > 0 && operands[operand].is_donatable();
+  const bool donatable =
+      operands[operand].size() > 0 && operands[operand].is_donatable();
   set_other_lists(operands[operand]);
   return donatable;
 }

@@ -1,9 +1,9 @@
 // Everything that reads or edits MLX's graph beyond what a primitive usually
 // does.
 //
-// MLX is lazy: when it asks a loss for its vjp, the loss has not run yet. So the
-// node can take the real cotangent as one more input and the gradients as more
-// outputs, and one kernel computes them all.
+// MLX is lazy: when it asks a loss for its vjp, the loss has not run yet. So
+// the node can take the real cotangent as one more input and the gradients as
+// more outputs, and one kernel computes them all.
 #pragma once
 
 #include "csrc/loss.h"

@@ -11,21 +11,6 @@ namespace mlx_losses {
 
 namespace mx = mlx::core;
 
-enum Slot {
-  kInputs, // (rows, classes)
-  kTargets, // (rows, classes), or int64 labels (rows)
-  kCotangent, // float32, like the loss
-  kLoss, // float32 (rows), or like the inputs if element-wise
-  kInputsGrad,
-  kTargetsGrad,
-  kPartials, // float32 (rows, kMaxPartials, parts), for cut rows
-  kSlots
-};
-
-constexpr bool is_written(int slot) {
-  return slot >= kLoss;
-}
-
 struct Launch {
   const char* kernel;
   mx::Dtype input_type;
@@ -48,13 +33,21 @@ struct Launch {
   }
 };
 
+using Launcher = void(Launch, mx::Stream);
+
 namespace cpu {
-void launch(Launch launch, mx::Stream stream);
+Launcher launch;
 }
 
 // Metal on macOS, CUDA elsewhere.
 namespace gpu {
-void launch(Launch launch, mx::Stream stream);
+Launcher launch;
 }
+
+// On the stream's device.
+void run(Launch launch, mx::Stream stream);
+
+// Tests send the CPU's launches to an emulated GPU. Null undoes that.
+void replace_cpu(Launcher* emulated_gpu);
 
 } // namespace mlx_losses

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "mlx/array.h"
 #include "mlx/stream.h"
 
@@ -8,28 +10,34 @@ namespace mlx_losses {
 namespace mx = mlx::core;
 using Arrays = std::vector<mx::array>;
 
-// A loss of `inputs` and `targets`, with its options. The targets are int64
-// labels, one per row, or floats in the shape of the inputs.
-struct Loss {
-  using Formula = mx::array (*)(const Loss&, const mx::array& inputs, const mx::array& targets, mx::Stream);
-
-  // One of FOR_EACH_KERNEL in metal/catalog.h, or null if there is none.
-  const char* kernel;
-  // The same loss in plain MLX ops.
-  Formula formula;
+struct Options {
   // How many trailing axes make up one row. With 0 the loss is element-wise.
-  int row_axes = 1;
-
-  double label_smoothing = 0;
-  double eps = 0;
+  int row_axes;
+  double label_smoothing;
+  double eps;
 };
 
-// Runs on the kernel, unless there is none for this loss and type or `plain`
-// asks for the formula.
-mx::array apply(
-    const Loss& loss,
+// A loss in plain MLX ops. The targets are int64 labels, one per row, or floats
+// in the shape of the inputs.
+using Formula = mx::array(
     const mx::array& inputs,
     const mx::array& targets,
+    const Options&,
+    mx::Stream);
+
+struct Loss {
+  const char* name; // Of its kernel too.
+  Formula* formula;
+  Options options;
+};
+
+// Runs the loss called `name` on its kernel, unless it has none for these types
+// or `plain` asks for the formula.
+mx::array apply(
+    std::string_view name,
+    const mx::array& inputs,
+    mx::array targets,
+    const Options& options,
     bool plain,
     mx::Stream stream);
 

@@ -1,3 +1,4 @@
+// What the host and the kernels agree on.
 #pragma once
 
 #include <cstdint>
@@ -9,5 +10,21 @@ using std::int64_t;
 
 #include "metal/catalog.h"
 #include "metal/params.h"
+
+// A launch's buffers. Metal binds each at this index, and Params at kSlots.
+enum Slot {
+  kInputs, // (rows, classes)
+  kTargets, // (rows, classes), or int64 labels (rows)
+  kCotangent, // float32, like the loss
+  kLoss, // float32 (rows), or like the inputs if element-wise
+  kInputsGrad,
+  kTargetsGrad,
+  kPartials, // float32 (rows, kMaxPartials, parts), for cut rows
+  kSlots
+};
+
+constexpr bool is_written(int slot) {
+  return slot >= kLoss;
+}
 
 } // namespace mlx_losses

@@ -17,7 +17,7 @@ constexpr int kSimdSize = 32;
 constexpr int kClassesPerThread = 32;
 constexpr int kSmallTeamsThreads = 256;
 // Keeps each dimension's thread count within an int.
-constexpr int64_t kMaxGridWidth = 1 << 20;
+constexpr int64_t kMaxGridWidth = 1 << 16;
 
 int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
@@ -52,7 +52,8 @@ Grid plan_grid(Params& params, int thread_limit) {
   params.teams_per_group = params.team_size <= kSimdSize
       ? std::min(kSmallTeamsThreads, limit) / params.team_size
       : 1;
-  const int64_t groups = ceil_div(params.rows * params.parts, params.teams_per_group);
+  const int64_t groups =
+      ceil_div(params.rows * params.parts, params.teams_per_group);
   const int height = ceil_div(groups, kMaxGridWidth);
   params.grid_width = ceil_div(groups, height);
   return {params.grid_width, height, params.team_size * params.teams_per_group};

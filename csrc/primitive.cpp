@@ -1,9 +1,9 @@
-// FusedLoss: its shapes and its evaluation. The transforms are in transforms.cpp.
+// FusedLoss: its shapes and its evaluation. The transforms are in
+// transforms.cpp.
 
 #include "csrc/primitive.h"
 
 #include <atomic>
-#include <numeric>
 #include <sstream>
 
 #include "csrc/fusion.h"
@@ -17,18 +17,19 @@ namespace {
 
 std::atomic<int> loss_only_count, with_gradients_count, in_place_count;
 
-Params plan(const Loss& loss, const mx::array& inputs, int64_t results) {
-  Params params = loss.row_axes == 0
+Params plan(const Options& options, const mx::array& inputs, int64_t results) {
+  Params params = options.row_axes == 0
       ? plan_rows(1, results, true)
       : plan_rows(results, inputs.size() / results, false);
-  params.label_smoothing = loss.label_smoothing;
-  params.eps = loss.eps;
+  params.label_smoothing = options.label_smoothing;
+  params.eps = options.eps;
   return params;
 }
 
 // MLX's own buffers are aligned; a borrowed one may start anywhere.
 bool is_aligned(const mx::array& array) {
-  return array.size() == 0 || (array.offset() % 16 == 0 && array.data_shared_ptr()->is_owned());
+  return array.size() == 0 ||
+      (array.offset() % 16 == 0 && array.data_shared_ptr()->is_owned());
 }
 
 // Nothing if there is nothing to compute.
@@ -46,7 +47,7 @@ std::optional<Launch> prepare(
     return std::nullopt;
   }
 
-  Params params = plan(loss, operands[0], outputs[0].size());
+  Params params = plan(loss.options, operands[0], outputs[0].size());
   params.aligned = std::all_of(operands.begin(), operands.end(), is_aligned);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const bool in_place = fusion::is_donatable(operands, wanted[i], outputs);
@@ -54,11 +55,13 @@ std::optional<Launch> prepare(
       outputs[i + 1].copy_shared_buffer(operands[wanted[i]]);
       ++in_place_count;
     }
-    (wanted[i] == kInputs ? params.inputs_grad : params.targets_grad) = in_place ? kInPlace : kNewBuffer;
+    (wanted[i] == kInputs ? params.inputs_grad : params.targets_grad) =
+        in_place ? kInPlace : kNewBuffer;
   }
   ++(wanted.empty() ? loss_only_count : with_gradients_count);
 
-  Launch launch{loss.kernel, operands[0].dtype(), operands[1].dtype(), params, {}};
+  Launch launch{
+      loss.name, operands[0].dtype(), operands[1].dtype(), params, {}};
   auto bind = [&](int slot, const mx::array& array) {
     if (array.size() > 0) {
       launch.arrays[slot] = array;
@@ -80,7 +83,11 @@ std::optional<Launch> prepare(
 
 } // namespace
 
-Arrays FusedLoss::make(const Loss& loss, Arrays operands, const std::vector<int>& wanted, mx::Stream stream) {
+Arrays FusedLoss::make(
+    const Loss& loss,
+    Arrays operands,
+    const std::vector<int>& wanted,
+    mx::Stream stream) {
   // In the graph, because MLX does not export what would copy during `eval`.
   for (auto& operand : operands) {
     operand = mx::contiguous(operand, false, stream);
@@ -90,21 +97,26 @@ Arrays FusedLoss::make(const Loss& loss, Arrays operands, const std::vector<int>
     dtypes.push_back(operands[operand].dtype());
   }
   auto primitive = std::make_shared<FusedLoss>(stream, loss, wanted);
-  return mx::array::make_arrays(primitive->output_shapes(operands), dtypes, primitive, operands);
+  return mx::array::make_arrays(
+      primitive->output_shapes(operands), dtypes, primitive, operands);
 }
 
 // A shapeless compiled function comes here with shapes that no Python check has
 // seen, and a kernel would read out of bounds if they disagreed.
 std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
   const mx::Shape& whole = operands[0].shape();
-  const mx::Shape rows(whole.begin(), whole.end() - loss_.row_axes);
+  const mx::Shape rows(whole.begin(), whole.end() - loss_.options.row_axes);
   const bool labels = operands[1].dtype() == mx::int64;
   for (size_t i = 1; i < operands.size(); ++i) {
     const mx::Shape& expected = i == kTargets && !labels ? whole : rows;
     if (operands[i].shape() != expected) {
       std::ostringstream message;
-      mx::operator<<(message << "[" << loss_.kernel << "] Inputs of shape ", whole);
-      mx::operator<<(message << " need " << (i == kTargets ? "targets" : "a cotangent") << " of shape ", expected);
+      mx::operator<<(
+          message << "[" << loss_.name << "] Inputs of shape ", whole);
+      mx::operator<<(
+          message << " need " << (i == kTargets ? "targets" : "a cotangent")
+                  << " of shape ",
+          expected);
       mx::operator<<(message << ", not ", operands[i].shape()) << ".";
       throw std::invalid_argument(message.str());
     }
@@ -116,26 +128,20 @@ std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
 
 void FusedLoss::eval_cpu(const Arrays& operands, Arrays& outputs) {
   if (auto launch = prepare(loss_, wanted_, operands, outputs)) {
-    cpu::launch(std::move(*launch), stream());
+    run(std::move(*launch), stream());
   }
 }
 
+// `run` picks the back end by the stream.
 void FusedLoss::eval_gpu(const Arrays& operands, Arrays& outputs) {
-  auto launch = prepare(loss_, wanted_, operands, outputs);
-  if (!launch) {
-    return;
-  }
-  try {
-    gpu::launch(std::move(*launch), stream());
-  } catch (const std::runtime_error& error) {
-    throw std::runtime_error(
-        std::string("[mlx_losses] The GPU could not run ") + loss_.kernel +
-        ". Set MLX_LOSSES_REFERENCE=1 to use plain MLX ops instead.\n" + error.what());
-  }
+  eval_cpu(operands, outputs);
 }
 
 KernelCounts take_kernel_counts() {
-  return {loss_only_count.exchange(0), with_gradients_count.exchange(0), in_place_count.exchange(0)};
+  return {
+      loss_only_count.exchange(0),
+      with_gradients_count.exchange(0),
+      in_place_count.exchange(0)};
 }
 
 } // namespace mlx_losses

@@ -18,7 +18,11 @@ class FusedLoss : public mx::Primitive {
   FusedLoss(mx::Stream stream, const Loss& loss, std::vector<int> wanted)
       : Primitive(stream), loss_(loss), wanted_(std::move(wanted)) {}
 
-  static Arrays make(const Loss& loss, Arrays operands, const std::vector<int>& wanted, mx::Stream stream);
+  static Arrays make(
+      const Loss& loss,
+      Arrays operands,
+      const std::vector<int>& wanted,
+      mx::Stream stream);
 
   void eval_cpu(const Arrays& operands, Arrays& outputs) override;
   void eval_gpu(const Arrays& operands, Arrays& outputs) override;
@@ -29,9 +33,14 @@ class FusedLoss : public mx::Primitive {
       const std::vector<int>& argnums,
       const Arrays& outputs) override;
 
-  Arrays jvp(const Arrays& operands, const Arrays& tangents, const std::vector<int>& argnums) override;
+  Arrays jvp(
+      const Arrays& operands,
+      const Arrays& tangents,
+      const std::vector<int>& argnums) override;
 
-  std::pair<Arrays, std::vector<int>> vmap(const Arrays& operands, const std::vector<int>& axes) override;
+  std::pair<Arrays, std::vector<int>> vmap(
+      const Arrays& operands,
+      const std::vector<int>& axes) override;
 
   std::vector<mx::Shape> output_shapes(const Arrays& operands) override;
 
@@ -43,7 +52,11 @@ class FusedLoss : public mx::Primitive {
   Loss loss_;
   std::vector<int> wanted_;
 
-  Arrays first_derivatives(const Arrays& operands, const mx::array& cotangent, std::vector<int> argnums, const Arrays& outputs);
+  Arrays first_derivatives(
+      const Arrays& operands,
+      const mx::array& cotangent,
+      std::vector<int> argnums,
+      const Arrays& outputs);
 };
 
 // How many kernels have run since the last call, for tests and the benchmark.

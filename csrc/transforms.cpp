@@ -4,7 +4,7 @@
 #include "mlx/transforms.h"
 
 #include "csrc/fusion.h"
-#include "csrc/launch.h"
+#include "csrc/params.h"
 #include "csrc/primitive.h"
 #include "mlx/ops.h"
 
@@ -19,7 +19,10 @@ Arrays pick(const Arrays& arrays, const std::vector<int>& positions) {
   return picked;
 }
 
-Arrays replace(Arrays arrays, const std::vector<int>& positions, const Arrays& values) {
+Arrays replace(
+    Arrays arrays,
+    const std::vector<int>& positions,
+    const Arrays& values) {
   for (size_t i = 0; i < positions.size(); ++i) {
     arrays[positions[i]] = values[i];
   }
@@ -27,15 +30,21 @@ Arrays replace(Arrays arrays, const std::vector<int>& positions, const Arrays& v
 }
 
 // What the primitive computes, in plain ops.
-Arrays plain_outputs(const Loss& loss, const std::vector<int>& wanted, const Arrays& operands, mx::Stream stream) {
+Arrays plain_outputs(
+    const Loss& loss,
+    const std::vector<int>& wanted,
+    const Arrays& operands,
+    mx::Stream stream) {
   auto formula = [&](const Arrays& moving) {
     const Arrays all = replace(operands, wanted, moving);
-    return Arrays{loss.formula(loss, all[kInputs], all[kTargets], stream)};
+    return Arrays{
+        loss.formula(all[kInputs], all[kTargets], loss.options, stream)};
   };
   if (wanted.empty()) {
     return formula({});
   }
-  auto [outputs, gradients] = mx::vjp(formula, pick(operands, wanted), {operands[kCotangent]});
+  auto [outputs, gradients] =
+      mx::vjp(formula, pick(operands, wanted), {operands[kCotangent]});
   outputs.insert(outputs.end(), gradients.begin(), gradients.end());
   return outputs;
 }
@@ -64,7 +73,8 @@ Arrays FusedLoss::vjp(
     const Arrays all = replace(operands, argnums, moving);
     return pick(plain_outputs(loss_, wanted_, all, stream()), used);
   };
-  return mx::vjp(used_outputs, pick(operands, argnums), pick(cotangents, used)).second;
+  return mx::vjp(used_outputs, pick(operands, argnums), pick(cotangents, used))
+      .second;
 }
 
 Arrays FusedLoss::first_derivatives(
@@ -78,7 +88,10 @@ Arrays FusedLoss::first_derivatives(
     // The loss holds this primitive, which must outlive the call.
     const auto self = loss.primitive_ptr();
     return fusion::add_gradients(
-        loss, std::make_shared<FusedLoss>(s, loss_, argnums), mx::contiguous(cotangent, false, s), argnums);
+        loss,
+        std::make_shared<FusedLoss>(s, loss_, argnums),
+        mx::contiguous(cotangent, false, s),
+        argnums);
   }
 
   // An outer pass may ask about the cotangent that an inner one appended.
@@ -88,7 +101,8 @@ Arrays FusedLoss::first_derivatives(
     argnums.pop_back();
   }
   if (!argnums.empty()) {
-    gradients = make(loss_, {operands[kInputs], operands[kTargets], cotangent}, argnums, s);
+    gradients = make(
+        loss_, {operands[kInputs], operands[kTargets], cotangent}, argnums, s);
     gradients.erase(gradients.begin());
   }
   if (asks_for_cotangent) {
@@ -98,16 +112,23 @@ Arrays FusedLoss::first_derivatives(
   return gradients;
 }
 
-Arrays FusedLoss::jvp(const Arrays& operands, const Arrays& tangents, const std::vector<int>& argnums) {
+Arrays FusedLoss::jvp(
+    const Arrays& operands,
+    const Arrays& tangents,
+    const std::vector<int>& argnums) {
   auto all_outputs = [&](const Arrays& moving) {
-    return plain_outputs(loss_, wanted_, replace(operands, argnums, moving), stream());
+    return plain_outputs(
+        loss_, wanted_, replace(operands, argnums, moving), stream());
   };
   return mx::jvp(all_outputs, pick(operands, argnums), tangents).second;
 }
 
 // Leading axes are rows already, so the mapped axis becomes one more of them.
-std::pair<Arrays, std::vector<int>> FusedLoss::vmap(const Arrays& operands, const std::vector<int>& axes) {
-  const size_t mapped = std::max_element(axes.begin(), axes.end()) - axes.begin();
+std::pair<Arrays, std::vector<int>> FusedLoss::vmap(
+    const Arrays& operands,
+    const std::vector<int>& axes) {
+  const size_t mapped =
+      std::max_element(axes.begin(), axes.end()) - axes.begin();
   const int batch = operands[mapped].shape(axes[mapped]);
   Arrays batched;
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -117,7 +138,9 @@ std::pair<Arrays, std::vector<int>> FusedLoss::vmap(const Arrays& operands, cons
         axes[i] < 0 ? mx::broadcast_to(operands[i], shape, stream())
                     : mx::moveaxis(operands[i], axes[i], 0, stream()));
   }
-  return {make(loss_, batched, wanted_, stream()), std::vector<int>(1 + wanted_.size(), 0)};
+  return {
+      make(loss_, batched, wanted_, stream()),
+      std::vector<int>(1 + wanted_.size(), 0)};
 }
 
 } // namespace mlx_losses

@@ -85,7 +85,7 @@ struct SoftmaxSum {
       }
     }
     // A finite shift keeps leading -inf from making NaN.
-    rest.add(exp(x - max(peak, splat(kLowest))));
+    rest.add(exp(x - repeat(max(peak, splat(kLowest)))));
   }
 
   // Joins the lanes of a whole team.

@@ -19,13 +19,13 @@ INLINE void cross_entropy(thread Row& row) {
   }
   Softmax softmax = row.total(exps);
   const float shortfall = softmax.peak - row.total(picked);
-  if (label >= row.params.classes) {
+  if (label >= row.params->classes) {
     softmax.rest = kNaN;
   }
 
-  const float smoothing = row.params.label_smoothing;
+  const float smoothing = row.params->label_smoothing;
   const bool smooths = smoothing > 0.0f;
-  const float share = smoothing / float(row.params.classes);
+  const float share = smoothing / float(row.params->classes);
 
   // cotangent * (softmax - share - (1 - smoothing) * one_hot)
   const float cotangent = row.cotangent();
@@ -40,7 +40,7 @@ INLINE void cross_entropy(thread Row& row) {
   const bool needed = row.wants_grad() || (smooths && counted);
   for (Step step = row.sweep(needed); step.more(); step.next()) {
     if (!counted) {
-      row.set_inputs_grad(step, 0.0f);
+      row.set_inputs_grad(step, filled(0.0f));
       continue;
     }
     const Pack shifted = row.inputs(step, softmax.peak) - softmax.peak;

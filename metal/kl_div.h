@@ -44,7 +44,7 @@ INLINE void kl_of_terms(thread Row& row) {
     const Terms terms = Space::terms(
         row.inputs(step, 1.0f),
         row.targets(step, Space::impossible()),
-        row.params.eps);
+        row.params->eps);
     if (kElementwise) {
       row.set_terms(step, terms.value);
     } else {
@@ -54,11 +54,11 @@ INLINE void kl_of_terms(thread Row& row) {
       continue;
     }
     const Pack cotangent =
-        kElementwise ? row.cotangents(step) : Pack(row_cotangent);
-    if (row.params.inputs_grad) {
+        kElementwise ? row.cotangents(step) : filled(row_cotangent);
+    if (row.params->inputs_grad) {
       row.set_inputs_grad(step, cotangent * terms.by_input);
     }
-    if (row.params.targets_grad) {
+    if (row.params->targets_grad) {
       row.set_targets_grad(step, cotangent * terms.by_target);
     }
   }
@@ -128,7 +128,7 @@ INLINE void kl_logits(thread Row& row) {
   const float cotangent = row.cotangent();
 
   // The targets' gradient needs the finished loss, and so a third sweep.
-  const bool third_sweep = row.params.targets_grad;
+  const bool third_sweep = row.params->targets_grad;
 
   // The excesses add up to 0. With them no term is negative, and the rounding
   // errors of the two sums cancel.
@@ -136,7 +136,7 @@ INLINE void kl_logits(thread Row& row) {
   for (Step step = row.sweep(); step.more(); step.next()) {
     const Comparison c = pair.compare(row, step);
     sum.add(weigh(c.p, c.gap) + c.excess);
-    if (row.params.inputs_grad && !third_sweep) {
+    if (row.params->inputs_grad && !third_sweep) {
       row.set_inputs_grad(step, c.excess * cotangent);
     }
   }
@@ -146,7 +146,7 @@ INLINE void kl_logits(thread Row& row) {
   for (Step step = row.sweep(third_sweep); step.more(); step.next()) {
     const Comparison c = pair.compare(row, step);
     row.set_targets_grad(step, weigh(c.p, c.gap - loss) * cotangent);
-    if (row.params.inputs_grad) {
+    if (row.params->inputs_grad) {
       row.set_inputs_grad(step, c.excess * cotangent);
     }
   }

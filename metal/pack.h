@@ -8,14 +8,6 @@ enum { kPackSize = kPackWidth * kLanes };
 
 struct Pack {
   Lanes at[kPackWidth];
-
-  INLINE Pack() thread {}
-
-  // Repeats a float or a Lanes.
-  template <typename Value>
-  INLINE Pack(Value value) thread {
-    EACH(i) at[i] = splat(value);
-  }
 };
 
 struct Mask {
@@ -27,43 +19,54 @@ struct Mask {
   EACH(i) result.at[i] = expression;    \
   return result;
 
-#define PACK_OPERATOR(Result, Operand, op)          \
-  INLINE Result operator op(Operand a, Operand b) { \
-    RETURN_EACH(Result, a.at[i] op b.at[i])         \
+INLINE Pack repeat(Lanes x){RETURN_EACH(Pack, x)}
+
+INLINE Pack filled(float x) {
+  return repeat(splat(x));
+}
+
+#define PACK_OPERATOR(Result, op)                                            \
+  INLINE Result operator op(                                                 \
+      Pack a, Pack b){RETURN_EACH(Result, a.at[i] op b.at[i])} INLINE Result \
+  operator op(Pack a, float b) {                                             \
+    return a op filled(b);                                                   \
+  }                                                                          \
+  INLINE Result operator op(float a, Pack b) {                               \
+    return filled(a) op b;                                                   \
   }
 
-PACK_OPERATOR(Pack, Pack, +)
-PACK_OPERATOR(Pack, Pack, -)
-PACK_OPERATOR(Pack, Pack, *)
-PACK_OPERATOR(Pack, Pack, /)
-PACK_OPERATOR(Mask, Pack, <)
-PACK_OPERATOR(Mask, Pack, ==)
+PACK_OPERATOR(Pack, +)
+PACK_OPERATOR(Pack, -)
+PACK_OPERATOR(Pack, *)
+PACK_OPERATOR(Pack, /)
+PACK_OPERATOR(Mask, <)
+PACK_OPERATOR(Mask, ==)
 
-INLINE Pack operator-(Pack x) {
-  RETURN_EACH(Pack, -x.at[i])
-}
+INLINE Pack operator-(Pack x){RETURN_EACH(Pack, -x.at[i])}
 
-INLINE Pack abs(Pack x) {
-  RETURN_EACH(Pack, abs(x.at[i]))
-}
+INLINE Pack abs(Pack x){RETURN_EACH(Pack, abs(x.at[i]))}
 
 INLINE Pack exp(Pack x) {
   exp_in_place(x.at);
   return x;
 }
 
-INLINE Pack log(Pack x) {
-  RETURN_EACH(Pack, log(x.at[i]))
+INLINE Pack log(Pack x){RETURN_EACH(Pack, log(x.at[i]))}
+
+INLINE Pack where(Mask mask, Pack yes, Pack no){
+    RETURN_EACH(Pack, where(mask.at[i], yes.at[i], no.at[i]))}
+
+INLINE Pack where(Mask mask, Pack yes, float no) {
+  return where(mask, yes, filled(no));
 }
 
-INLINE Pack where(Mask mask, Pack yes, Pack no) {
-  RETURN_EACH(Pack, where(mask.at[i], yes.at[i], no.at[i]))
+INLINE Pack where(Mask mask, float yes, Pack no) {
+  return where(mask, filled(yes), no);
 }
 
 // 0, 1, 2, ... kPackSize - 1.
-INLINE Pack slot_numbers() {
-  RETURN_EACH(Pack, lane_numbers() + float(i * kLanes))
-}
+INLINE Pack slot_numbers(){
+    RETURN_EACH(Pack, lane_numbers() + float(i * kLanes))}
 
 INLINE bool any(Mask mask) {
   bool found = false;

@@ -33,8 +33,8 @@ struct Step {
   // `origin` is the index of the part's first element. Slots outside the part
   // read as `padding` and are not written.
   template <typename Pointer>
-  INLINE Pack read(Pointer from, int64_t origin, bool aligned, float padding)
-      const thread {
+  INLINE Pack
+  read(Pointer from, int64_t origin, bool aligned, float padding) const thread {
     return moves_whole(aligned)
         ? load(from, origin + start)
         : load_slots(from, origin + start, first_slot(), end_slot(), padding);
@@ -52,7 +52,8 @@ struct Step {
 
  private:
   INLINE bool moves_whole(bool aligned) const thread {
-    return (aligned || !kAlignsPacks) && 0 <= start && start + kPackSize <= length;
+    return (aligned || !kAlignsPacks) && 0 <= start &&
+        start + kPackSize <= length;
   }
 
   INLINE int first_slot() const thread {
@@ -69,21 +70,23 @@ struct Step {
 template <typename Buffers>
 class Row {
  public:
-  Params params;
+  const constant Params* params;
 
-  INLINE Row(Params p, Buffers b, Team t, int64_t number) thread
-      : params(p), buffers(b), team(t) {
-    index = is_cut() ? number / p.parts : number;
-    part = int(number - index * p.parts);
-    first_class = int64_t(part) * p.part_length;
-    origin = index * p.classes + first_class;
-    const int64_t left = exists() ? p.classes - first_class : 0;
-    length = left < p.part_length ? int(left) : p.part_length;
+  INLINE Row(const constant Params* p, Buffers b, Team t, int64_t number) thread
+      : params(p),
+        buffers(b),
+        team(t) {
+    index = is_cut() ? number / p->parts : number;
+    part = int(number - index * p->parts);
+    first_class = int64_t(part) * p->part_length;
+    origin = index * p->classes + first_class;
+    const int64_t left = exists() ? p->classes - first_class : 0;
+    length = left < p->part_length ? int(left) : p->part_length;
   }
 
   INLINE Step sweep(bool needed = true) thread {
     ++last_sweep;
-    const bool due = !is_cut() || last_sweep == params.stage;
+    const bool due = !is_cut() || last_sweep == params->stage;
     if (!needed || !due || length == 0) {
       return Step{0, 0, 0};
     }
@@ -132,11 +135,11 @@ class Row {
   }
 
   INLINE Pack inputs(Step step, float padding) const thread {
-    return step.read(buffers.inputs, origin, params.aligned, padding);
+    return step.read(buffers.inputs, origin, params->aligned, padding);
   }
 
   INLINE Pack targets(Step step, float padding) const thread {
-    return step.read(buffers.targets, origin, params.aligned, padding);
+    return step.read(buffers.targets, origin, params->aligned, padding);
   }
 
   INLINE float cotangent() const thread {
@@ -144,30 +147,30 @@ class Row {
   }
 
   INLINE bool wants_grad() const thread {
-    return params.inputs_grad || params.targets_grad;
+    return params->inputs_grad || params->targets_grad;
   }
 
   INLINE void set_inputs_grad(Step step, Pack values) const thread {
-    step.write(buffers.inputs_grad, origin, params.aligned, values);
+    step.write(buffers.inputs_grad, origin, params->aligned, values);
   }
 
   INLINE void set_targets_grad(Step step, Pack values) const thread {
-    step.write(buffers.targets_grad, origin, params.aligned, values);
+    step.write(buffers.targets_grad, origin, params->aligned, values);
   }
 
   INLINE void set_loss(float loss) const thread {
-    if (speaks() && part == 0 && params.stage == params.stages - 1) {
+    if (speaks() && part == 0 && params->stage == params->stages - 1) {
       buffers.loss[index] = loss;
     }
   }
 
   // An element-wise loss has a term and a cotangent for every class.
   INLINE Pack cotangents(Step step) const thread {
-    return step.read(buffers.cotangent, origin, params.aligned, 0.0f);
+    return step.read(buffers.cotangent, origin, params->aligned, 0.0f);
   }
 
   INLINE void set_terms(Step step, Pack values) const thread {
-    step.write(buffers.loss, origin, params.aligned, values);
+    step.write(buffers.loss, origin, params->aligned, values);
   }
 
  private:
@@ -182,12 +185,12 @@ class Row {
   int partials_used = 0;
 
   INLINE bool is_cut() const thread {
-    return params.parts > 1;
+    return params->parts > 1;
   }
 
   // The grid's last teams may lie past the last row.
   INLINE bool exists() const thread {
-    return index < params.rows;
+    return index < params->rows;
   }
 
   INLINE bool speaks() const thread {
@@ -196,8 +199,9 @@ class Row {
 
   // Returns where all the parts' values of this total lie.
   INLINE int64_t save(float own) thread {
-    const int64_t all = (index * kMaxPartials + partials_used++) * params.parts;
-    if (speaks() && last_sweep == params.stage) {
+    const int64_t all =
+        (index * kMaxPartials + partials_used++) * params->parts;
+    if (speaks() && last_sweep == params->stage) {
       buffers.partials[all + part] = own;
     }
     return all;
@@ -205,9 +209,11 @@ class Row {
 
   // Empty until the stage that saves them is over.
   INLINE Step saved_parts() const thread {
-    const bool ready = exists() && last_sweep < params.stage;
+    const bool ready = exists() && last_sweep < params->stage;
     return Step{
-        team.rank * kPackSize, team.size * kPackSize, ready ? params.parts : 0};
+        team.rank * kPackSize,
+        team.size * kPackSize,
+        ready ? params->parts : 0};
   }
 
   INLINE Softmax join_parts(Softmax own) thread {

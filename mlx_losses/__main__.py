@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ._commands import bench
+from ._commands import bench, check
 
 
 def _main() -> int:
@@ -13,8 +13,12 @@ def _main() -> int:
     about = "time and peak memory beside stock MLX and a copy of the logits"
     command = commands.add_parser("bench", help=about, description=about)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    about = "run every kernel on this machine's devices against float64"
+    commands.add_parser("check", help=about, description=about)
     arguments = parser.parse_args()
 
+    if arguments.command == "check":
+        return check.main()
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json needs a file in a folder that exists, not {arguments.json}")
     return bench.main(arguments.json)

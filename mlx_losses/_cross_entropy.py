@@ -67,7 +67,9 @@ def cross_entropy(
         targets = mx.moveaxis(call.floats("targets", targets), axis, -1, stream=s)
 
     logits = mx.moveaxis(logits, axis, -1, stream=s)
-    losses = _core.cross_entropy(logits, targets, smoothing, _settings.use_reference(), s)
+    name = "soft_cross_entropy" if labels is None else "cross_entropy"
+    plain = _settings.use_reference()
+    losses = _core.apply(name, logits, targets, s, plain, label_smoothing=smoothing)
     if weights is not None:
         if call.array("weights", weights).shape != rows:
             raise call.error(

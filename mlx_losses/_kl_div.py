@@ -59,7 +59,8 @@ def kl_div(
     if reorders:
         pair = [x.transpose(order, stream=s) for x in pair]
     plain = _settings.use_reference()
-    losses = _core.kl_div(pair[0], pair[1], space, len(axes), elementwise, eps, plain, s)
+    name = f"kl_{space}_elementwise" if elementwise else f"kl_{space}"
+    losses = _core.apply(name, pair[0], pair[1], s, plain, row_axes=len(axes), eps=eps)
     if not elementwise:
         return reduce(losses, reduction, s)
     if reorders:

@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import emulator
@@ -20,8 +21,12 @@ hypothesis.settings.load_profile("seeded")
 
 HAS_GPU = mx.default_device() == mx.gpu
 DEVICES = ["cpu", *(["gpu"] if HAS_GPU else [])]
-# A Mac runs the Metal source on its GPU.
-EMULATED = [] if sys.platform == "darwin" else ["emulated-metal"]
+# A Mac has the real things.
+EMULATED = (
+    {"emulated-metal": emulator.gpu, "emulated-neon": emulator.arm_cpu}
+    if sys.platform == "linux"
+    else {}
+)
 KERNELS = [*_core.instruction_sets(), *EMULATED, *DEVICES[1:]]
 FORMULAS = [f"reference-{device}" for device in DEVICES]
 
@@ -43,12 +48,11 @@ class BackEnd:
 def _use(name, monkeypatch):
     if name in FORMULAS:
         monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
-    elif name in EMULATED:
-        emulator.install()
-    elif name not in DEVICES:
+    elif name in _core.instruction_sets():
         _core.use_instruction_set(name)
     mx.set_default_device(mx.gpu if name.endswith("gpu") else mx.cpu)
-    return BackEnd(name)
+    with emulator.running(EMULATED[name]()) if name in EMULATED else nullcontext():
+        yield BackEnd(name)
 
 
 @pytest.fixture(autouse=True)
@@ -64,18 +68,18 @@ def _fresh_state(monkeypatch):
 @pytest.fixture(params=KERNELS + FORMULAS)
 def back_end(request, monkeypatch):
     """Every way to compute a loss on this machine."""
-    return _use(request.param, monkeypatch)
+    yield from _use(request.param, monkeypatch)
 
 
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     """Each device's default kernels."""
-    return _use(request.param, monkeypatch)
+    yield from _use(request.param, monkeypatch)
 
 
 @pytest.fixture(params=DEVICES + FORMULAS)
 def device_or_reference(request, monkeypatch):
-    return _use(request.param, monkeypatch)
+    yield from _use(request.param, monkeypatch)
 
 
 @pytest.fixture
@@ -85,4 +89,4 @@ def cpu():
 
 @pytest.fixture(params=KERNELS)
 def kernels(request, monkeypatch):
-    return _use(request.param, monkeypatch)
+    yield from _use(request.param, monkeypatch)

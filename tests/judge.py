@@ -2,10 +2,11 @@
 
 import mlx.core as mx
 import numpy as np
+import oracle
 
 import mlx_losses as ml
-from mlx_losses import _core, _float64
-from mlx_losses._float64 import KL_SLACK, field_error, loss_error, to_numpy
+from mlx_losses import _core
+from mlx_losses._accuracy import KL_SLACK, field_error, loss_error, to_numpy
 
 FLOATS = [mx.float32, mx.float16, mx.bfloat16]
 AWKWARD_CLASSES = [1, 2, 31, 33, 1025, 50257]
@@ -25,7 +26,7 @@ def in_space(logits, space, dtype=mx.float32):
     """The distributions of `logits`, as `space` holds them."""
     if space == "logits":
         return logits.astype(dtype)
-    log_probs = _float64.log_softmax(to_numpy(logits))
+    log_probs = oracle.log_softmax(to_numpy(logits))
     return mx.array(np.exp(log_probs) if space == "probs" else log_probs).astype(dtype)
 
 
@@ -40,7 +41,7 @@ def judge_cross_entropy(back_end, logits, targets, smoothing=0.0):
 
     _core.take_kernel_counts()
     cotangent = cotangent_for(targets.shape)
-    want = _float64.cross_entropy(*map(to_numpy, (logits, targets, cotangent)), smoothing)
+    want = oracle.cross_entropy(*map(to_numpy, (logits, targets, cotangent)), smoothing)
     (loss,), (grad,) = mx.vjp(loss_of, [logits], [cotangent])
     assert (loss.dtype, grad.dtype) == (mx.float32, logits.dtype)
     assert loss_error(loss, want.loss) <= 1
@@ -63,7 +64,7 @@ def judge_kl_div(back_end, inputs, targets, space, reduction="none", eps=None):
     _core.take_kernel_counts()
     cotangent = cotangent_for(inputs.shape if elementwise else inputs.shape[:-1])
     arrays = map(to_numpy, (inputs, targets, cotangent))
-    want = _float64.kl_div(*arrays, space, 1e-10 if eps is None else eps)
+    want = oracle.kl_div(*arrays, space, 1e-10 if eps is None else eps)
 
     (loss,), both = mx.vjp(loss_of, [inputs, targets], [cotangent])
     _, (inputs_alone,) = mx.vjp(lambda x: loss_of(x, targets), [inputs], [cotangent])

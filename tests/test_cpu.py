@@ -12,7 +12,7 @@ from toolchain import run
 
 import mlx_losses as ml
 from mlx_losses import _core, _settings
-from mlx_losses._float64 import to_numpy
+from mlx_losses._accuracy import to_numpy
 
 
 @pytest.fixture(params=_core.instruction_sets())

@@ -1,6 +1,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,8 +16,7 @@ from judge import (
 )
 
 import mlx_losses as ml
-from mlx_losses import _float64
-from mlx_losses._float64 import field_error, loss_error, to_numpy
+from mlx_losses._accuracy import field_error, loss_error, to_numpy
 
 INTEGERS = [mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64]
 
@@ -183,7 +183,7 @@ def test_probability_targets(device, classes, dtype, smoothing):
     # They need not sum to 1.
     targets = in_space(normal((3, classes), seed=1), "probs", dtype) * 1.5
     cotangent = cotangent_for((3,))
-    want = _float64.soft_cross_entropy(*map(to_numpy, (logits, targets, cotangent)), smoothing)
+    want = oracle.soft_cross_entropy(*map(to_numpy, (logits, targets, cotangent)), smoothing)
     (loss,), grads = mx.vjp(
         lambda x, t: ml.cross_entropy(x, t, label_smoothing=smoothing),
         [logits, targets],
@@ -199,7 +199,7 @@ def test_float64(cpu):
     loss, grad = mx.value_and_grad(lambda x: ml.cross_entropy(x, targets, None, -1, 0.1, "sum"))(
         logits
     )
-    want = _float64.cross_entropy(to_numpy(logits), to_numpy(targets), np.ones(3), 0.1)
+    want = oracle.cross_entropy(to_numpy(logits), to_numpy(targets), np.ones(3), 0.1)
     assert loss.dtype == grad.dtype == mx.float64
     np.testing.assert_allclose(loss.item(), want.loss.sum(), rtol=1e-13)
     np.testing.assert_allclose(to_numpy(grad), want.inputs_grad, atol=1e-14)
@@ -208,5 +208,5 @@ def test_float64(cpu):
 def test_labels_may_come_from_the_logits(device_or_reference):
     logits = normal((3, 9))
     grad = mx.grad(lambda x: ml.cross_entropy(x, x.argmax(-1), reduction="sum"))(logits)
-    want = _float64.cross_entropy(to_numpy(logits), to_numpy(logits).argmax(-1), np.ones(3), 0)
+    want = oracle.cross_entropy(to_numpy(logits), to_numpy(logits).argmax(-1), np.ones(3), 0)
     assert field_error(grad, want.inputs_grad) <= 1

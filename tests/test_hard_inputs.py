@@ -4,12 +4,12 @@ import math
 
 import mlx.core as mx
 import numpy as np
+import oracle
 import pytest
 from judge import labels, normal
 
 import mlx_losses as ml
-from mlx_losses import _float64
-from mlx_losses._float64 import KL_SLACK, loss_error, to_numpy
+from mlx_losses._accuracy import KL_SLACK, loss_error, to_numpy
 
 LN2 = math.log(2)
 
@@ -161,7 +161,7 @@ def test_kl_of_near_twins(back_end, noise, dtype):
         (logits + normal(logits.shape, noise, seed=1)).astype(dtype),
     )
     loss = ml.kl_div(inputs, targets, space="logits")
-    want = _float64.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(64), "logits", 0)
+    want = oracle.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(64), "logits", 0)
     assert loss_error(loss, want.loss, KL_SLACK) <= 1
     assert loss.min() >= (1e-4 if noise == 0.05 else 0)
     back_end.assert_ran(loss_only=1)

@@ -1,14 +1,14 @@
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from judge import AWKWARD_CLASSES, FLOATS, SPACES, cotangent_for, in_space, judge_kl_div, normal
 
 import mlx_losses as ml
-from mlx_losses import _float64
-from mlx_losses._float64 import KL_SLACK, field_error, loss_error, to_numpy
+from mlx_losses._accuracy import KL_SLACK, field_error, loss_error, to_numpy
 
 REDUCTIONS = ["none", "elementwise"]
 
@@ -96,7 +96,7 @@ def test_zero_probabilities(back_end, eps, reduction):
 def test_ratio_beyond_float32(back_end):
     inputs, targets = mx.array([1e-37, 1e30]), mx.array([1e3, 1e-30])
     got = ml.kl_div(inputs, targets, reduction="elementwise", space="probs", eps=0)
-    want = _float64.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(2), "probs", 0)
+    want = oracle.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(2), "probs", 0)
     assert loss_error(got, want.loss) <= 1
 
 
@@ -155,7 +155,7 @@ def test_axis_names_the_softmax_too(device_or_reference, axis, reduction):
 def test_gradient_of_a_repeated_half_precision_operand(device):
     inputs, targets = normal((1, 9), dtype=mx.bfloat16), normal((600, 9), dtype=mx.bfloat16, seed=1)
     grad = mx.grad(lambda x: ml.kl_div(x, targets, reduction="sum", space="logits"))(inputs)
-    want = _float64.kl_div(
+    want = oracle.kl_div(
         to_numpy(inputs).repeat(600, 0), to_numpy(targets), np.ones(600), "logits", 0
     )
     assert grad.dtype == mx.bfloat16
@@ -166,7 +166,7 @@ def test_gradient_of_a_repeated_half_precision_operand(device):
 def test_float64(cpu, space):
     operands = [x.astype(mx.float64) for x in pair((3, 33), space)]
     loss, grads = mx.vjp(lambda x, t: ml.kl_div(x, t, space=space), operands, [mx.ones(3)])
-    want = _float64.kl_div(*map(to_numpy, operands), np.ones(3), space, 1e-10)
+    want = oracle.kl_div(*map(to_numpy, operands), np.ones(3), space, 1e-10)
     for got, expected in zip(loss + grads, want, strict=True):
         assert got.dtype == mx.float64
         np.testing.assert_allclose(to_numpy(got), expected, rtol=1e-12, atol=1e-14)
@@ -185,7 +185,7 @@ def test_flat_array_of_more_than_2_26_elements(device):
     one_period = pair((period,), "probs")
     repeats = size // period + 1
     inputs, targets = (mx.tile(x / repeats, repeats)[:size] for x in one_period)
-    want = _float64.kl_div(
+    want = oracle.kl_div(
         to_numpy(inputs[:period]), to_numpy(targets[:period]), np.ones(period), "probs", 1e-10
     )
 

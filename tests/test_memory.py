@@ -10,8 +10,8 @@ from judge import FLOATS, SPACES, in_space, judge_cross_entropy, judge_kl_div, l
 
 import mlx_losses as ml
 from mlx_losses import _core
+from mlx_losses._accuracy import to_numpy
 from mlx_losses._commands.measure import peak_bytes, unshared_copy
-from mlx_losses._float64 import to_numpy
 
 VIEWS = {
     "itself": lambda x: x,

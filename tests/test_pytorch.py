@@ -2,14 +2,14 @@
 
 import mlx.core as mx
 import numpy as np
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
 from judge import AWKWARD_CLASSES, FLOATS, SPACES, cotangent_for, in_space, normal
 
 import mlx_losses as ml
-from mlx_losses import _float64
-from mlx_losses._float64 import KL_SLACK, field_error, loss_error, to_numpy
+from mlx_losses._accuracy import KL_SLACK, field_error, loss_error, to_numpy
 
 
 def in_torch(function, operands, cotangent):
@@ -74,7 +74,7 @@ def test_numpy_cross_entropy_agrees():
         operands,
         cotangent,
     )
-    assert_same(_float64.soft_cross_entropy(*map(to_numpy, (*operands, cotangent)), 0.1), want)
+    assert_same(oracle.soft_cross_entropy(*map(to_numpy, (*operands, cotangent)), 0.1), want)
 
 
 @pytest.mark.parametrize("space", SPACES)
@@ -82,4 +82,4 @@ def test_numpy_kl_terms_agree(space):
     operands = [in_space(normal((3, 33), seed=seed), space) for seed in (0, 1)]
     cotangent = cotangent_for((3, 33))
     want = in_torch(lambda x, t: torch_kl_terms(x, t, space), operands, cotangent)
-    assert_same(_float64.kl_div(*map(to_numpy, (*operands, cotangent)), space, 1e-4), want)
+    assert_same(oracle.kl_div(*map(to_numpy, (*operands, cotangent)), space, 1e-4), want)

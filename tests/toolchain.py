@@ -2,18 +2,23 @@
 
 import hashlib
 import os
+import shlex
+import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
+import pytest
 from filelock import FileLock
 
 ROOT = Path(__file__).resolve().parent.parent
-MLX_INCLUDE = Path(mx.__file__).parent / "include"
+MLX = Path(mx.__file__).parent
 CACHE = ROOT / "build" / "tests"
-CXX = os.environ.get("CXX", "c++")
+CXX = shlex.split(os.environ.get("CXX", "c++"))
+ZIG = [sys.executable, "-m", "ziglang"]
 
 
 def run(*command, **options):
@@ -37,9 +42,11 @@ def _headers():
     return [path.read_text() for path in files if path.suffix in (".h", "") and path.is_file()]
 
 
-def _cached(key, make):
+def cached(key, make, suffix=""):
+    """The file or folder that `make(path)` creates, once for each key."""
     CACHE.mkdir(parents=True, exist_ok=True)
     path = CACHE / hashlib.sha256(repr(key).encode()).hexdigest()[:20]
+    path = path.with_suffix(suffix)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             make(path.with_suffix(".part"))
@@ -47,16 +54,45 @@ def _cached(key, make):
     return path
 
 
-def build(sources, flags, compiler=CXX):
-    """Links paths and source texts into one program, or with `-shared` a library."""
-    command = [compiler, "-std=c++20", "-fPIC", f"-I{ROOT}", "-isystem", MLX_INCLUDE, *flags]
+def compile_all(sources, flags, compiler=CXX):
+    """Object files, from paths and source texts."""
+    command = [
+        *compiler,
+        "-std=c++20",
+        "-DNDEBUG",
+        "-fPIC",
+        f"-I{ROOT}",
+        *flags,
+        "-isystem",
+        MLX / "include",
+    ]
 
     def compile_one(source):
         text = source.read_text() if isinstance(source, Path) else source
-        return _cached(
-            (command, text, _headers()),
-            lambda path: run(*command, "-c", "-xc++", "-", "-o", path, input=text),
-        )
 
-    objects = in_parallel(compile_one, sources)
-    return _cached(objects, lambda path: run(*command, *objects, "-o", path))
+        def make(path):
+            path.with_suffix(".cpp").write_text(text)
+            run(*command, "-c", path.with_suffix(".cpp"), "-o", path)
+
+        return cached((command, text, _headers()), make, ".o")
+
+    return in_parallel(compile_one, sources)
+
+
+def link(objects, flags, compiler=CXX):
+    return cached((objects, flags), lambda path: run(*compiler, *objects, *flags, "-o", path))
+
+
+def lacks(what):
+    """Skips the test for want of something that CI must have."""
+    assert not os.environ.get("MLX_LOSSES_FULL_TESTS"), f"needs {what}"
+    pytest.skip(f"needs {what}")
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            lacks(program)
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a check that Linux makes")

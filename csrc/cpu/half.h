@@ -44,7 +44,8 @@ INLINE Lanes from_float16(Halves x) {
   const Bits magnitude = (bits & 0x7fffu) << 13;
   // The product moves the exponent's bias and normalizes subnormals.
   const Bits finite = Bits(Lanes(magnitude) * 0x1p112f);
-  const Bits value = (bits & 0x7c00u) == 0x7c00u ? magnitude | 0x7f800000u : finite;
+  const Bits value =
+      (bits & 0x7c00u) == 0x7c00u ? magnitude | 0x7f800000u : finite;
   return Lanes(value | (bits & 0x8000u) << 16);
 #else
   return Lanes(vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t(x))));
@@ -59,11 +60,14 @@ INLINE Halves to_float16(Lanes x) {
 #elif defined(__x86_64__)
   const Lanes size = abs(x);
   const Bits bits = Bits(size);
-  const Bits normal = (bits - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13;
+  const Bits normal =
+      (bits - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13;
   // Beside 0.5, a float's last bit is worth one float16 subnormal.
   const Bits subnormal = Bits(size + 0.5f) - Bits(splat(0.5f));
   const Bits special = size == size ? Bits{} + 0x7c00u : Bits{} + 0x7e00u;
-  const Bits value = size < 0x1p-14f ? subnormal : size < 0x1p16f ? normal : special;
+  const Bits value = size < 0x1p-14f ? subnormal
+      : size < 0x1p16f               ? normal
+                                     : special;
   return narrow(value | ((Bits(x) >> 16) & 0x8000u));
 #else
   return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x))));

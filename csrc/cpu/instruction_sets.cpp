@@ -17,7 +17,8 @@ std::vector<InstructionSet> detect() {
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+    if (__builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("avx512dq")) {
       sets.push_back({"avx512", find_kernel_avx512});
     }
     sets.push_back({"avx2", find_kernel_avx2});
@@ -45,14 +46,11 @@ std::vector<std::string> instruction_sets() {
 void use_instruction_set(const std::string& name) {
   for (const auto& set : supported) {
     if (name == set.name) {
-      return use_kernels(set.find_kernel);
+      chosen = set.find_kernel;
+      return;
     }
   }
   throw std::invalid_argument("This machine cannot run " + name + ".");
-}
-
-void use_kernels(FindKernel find) {
-  chosen = find;
 }
 
 Kernel find_kernel(const char* name) {

@@ -13,9 +13,6 @@ std::vector<std::string> instruction_sets();
 // The best set is the default. Tests choose the others.
 void use_instruction_set(const std::string& name);
 
-// Tests put the Metal emulator in the place of the CPU kernels.
-void use_kernels(FindKernel find);
-
 Kernel find_kernel(const char* name);
 
 } // namespace mlx_losses::cpu

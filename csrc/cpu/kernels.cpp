@@ -30,9 +30,14 @@ namespace {
 #include "metal/kernels.h"
 
 template <void (*kLoss)(Row<Buffers>&)>
-void run(const Params& params, const Buffers& buffers, int64_t first, int64_t end) {
+void run(
+    const Params& params,
+    const Buffers& buffers,
+    int64_t first,
+    int64_t end) {
+  const Params own = params; // No store can alias a local copy.
   for (int64_t number = first; number < end; ++number) {
-    Row<Buffers> row(params, buffers, Team{}, number);
+    Row<Buffers> row(&own, buffers, Team{}, number);
     kLoss(row);
   }
 }
@@ -40,9 +45,9 @@ void run(const Params& params, const Buffers& buffers, int64_t first, int64_t en
 } // namespace
 
 Kernel FIND_KERNEL(const char* name) {
-#define MATCH(kernel, targets)                           \
-  if (__builtin_strcmp(name, #kernel) == 0) {   \
-    return run<kernel<Row<Buffers>>>;           \
+#define MATCH(kernel, targets)                \
+  if (__builtin_strcmp(name, #kernel) == 0) { \
+    return run<kernel<Row<Buffers>>>;         \
   }
   FOR_EACH_KERNEL(MATCH)
   return nullptr;

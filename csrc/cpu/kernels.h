@@ -27,7 +27,8 @@ struct Buffers {
 };
 
 // Works through the row parts numbered `first` up to `end`.
-using Kernel = void (*)(const Params&, const Buffers&, int64_t first, int64_t end);
+using Kernel =
+    void (*)(const Params&, const Buffers&, int64_t first, int64_t end);
 
 // Null for a name that metal/catalog.h lacks.
 using FindKernel = Kernel (*)(const char* name);

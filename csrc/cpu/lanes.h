@@ -23,10 +23,6 @@ INLINE Lanes splat(float x) {
   return x - Lanes{};
 }
 
-INLINE Lanes splat(Lanes x) {
-  return x;
-}
-
 INLINE Lanes lane_numbers() {
   Lanes numbers{};
   UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = float(i);
@@ -130,7 +126,9 @@ INLINE Lanes log(Lanes x) {
   const Lanes series =
       (((z * (2.0f / 9) + 2.0f / 7) * z + 2.0f / 5) * z + 2.0f / 3) * z + 2.0f;
   const Lanes result = n * 0.693147181f + s * series;
-  const Lanes special = x == 0.0f ? splat(-kInfinity) : x > 0.0f ? x : splat(kNaN);
+  const Lanes special = x == 0.0f ? splat(-kInfinity)
+      : x > 0.0f                  ? x
+                                  : splat(kNaN);
   return both(x > 0.0f, x < kInfinity) ? result : special;
 }
 
@@ -180,7 +178,8 @@ struct Team {
       return x[first];
     } else {
       constexpr int half = kCount / 2;
-      return join(fold<half>(x, join, first), fold<half>(x, join, first + half));
+      return join(
+          fold<half>(x, join, first), fold<half>(x, join, first + half));
     }
   }
 };

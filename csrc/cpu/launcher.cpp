@@ -54,9 +54,10 @@ void launch(Launch launch, mx::Stream stream) {
                     params = launch.params]() mutable {
     const int64_t grain = 1 + kRangeCost / (params.part_length + kRowCost);
     for (; params.stage < params.stages; ++params.stage) {
-      parallel_for(params.rows * params.parts, grain, [&](int64_t first, int64_t end) {
-        kernel(params, buffers, first, end);
-      });
+      parallel_for(
+          params.rows * params.parts, grain, [&](int64_t first, int64_t end) {
+            kernel(params, buffers, first, end);
+          });
     }
   });
 }

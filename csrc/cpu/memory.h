@@ -60,7 +60,10 @@ INLINE void copy_tail(void* to, const void* from, int bytes) {
   int done = 0;
   UNROLL for (int size = 2 * kPackSize; size >= 2; size /= 2) {
     if (bytes & size) {
-      __builtin_memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, size);
+      __builtin_memcpy(
+          static_cast<char*>(to) + done,
+          static_cast<const char*>(from) + done,
+          size);
       done += size;
     }
   }
@@ -68,10 +71,12 @@ INLINE void copy_tail(void* to, const void* from, int bytes) {
 
 // A row's tail goes through a whole pack on the stack. Packs are not aligned
 // here, so there is no head and the first slot is always 0.
-INLINE Pack load_slots(Pointer from, int64_t index, int, int end, float padding) {
-  Pack staged = 0.0f;
+INLINE Pack
+load_slots(Pointer from, int64_t index, int, int end, float padding) {
+  Pack staged{};
   copy_tail(&staged, address(from, index), end * item_size(from));
-  return where(slot_numbers() < float(end), load({&staged, from.type}, 0), padding);
+  return where(
+      slot_numbers() < float(end), load({&staged, from.type}, 0), padding);
 }
 
 INLINE void store_slots(Pointer to, int64_t index, int, int end, Pack values) {
@@ -90,11 +95,13 @@ INLINE void store(float* to, int64_t index, Pack values) {
   store({to, Type::float32}, index, values);
 }
 
-INLINE Pack load_slots(float* from, int64_t index, int first, int end, float padding) {
+INLINE Pack
+load_slots(float* from, int64_t index, int first, int end, float padding) {
   return load_slots({from, Type::float32}, index, first, end, padding);
 }
 
-INLINE void store_slots(float* to, int64_t index, int first, int end, Pack values) {
+INLINE void
+store_slots(float* to, int64_t index, int first, int end, Pack values) {
   store_slots({to, Type::float32}, index, first, end, values);
 }
 

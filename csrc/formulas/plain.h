@@ -20,7 +20,11 @@ mx::array count(const mx::array& x, int axes, mx::Dtype dtype, mx::Stream s);
 // Ops on rows of one float type, on one stream.
 class Rows {
  public:
-  Rows(const Loss& loss, const mx::array& inputs, const mx::array& targets, mx::Stream stream);
+  Rows(
+      const mx::array& inputs,
+      const mx::array& targets,
+      const Options& options,
+      mx::Stream stream);
 
   // In the type of the loss.
   mx::array widen(const mx::array& x) const;
@@ -36,7 +40,8 @@ class Rows {
   mx::array fill(const mx::array& x, const mx::array& mask, double value) const;
 
   // log((a + offset) / (b + offset)), accurate also as a nears b.
-  mx::array log_ratio(const mx::array& a, const mx::array& b, double offset) const;
+  mx::array log_ratio(const mx::array& a, const mx::array& b, double offset)
+      const;
 
   // softmax(x) = exp(shifted) / (1 + rest), as in metal/arithmetic.h.
   struct Softmax {

@@ -2,8 +2,6 @@
 // primitive that `fast::cuda_kernel` builds. That needs no CUDA toolkit, and
 // lets one Linux binary serve MLX's CPU and CUDA builds alike.
 
-#include <cstring>
-
 #include "csrc/gpu/source.h"
 #include "csrc/launch.h"
 #include "csrc/plan.h"
@@ -17,10 +15,12 @@ namespace mlx::core::cu {
 class CommandEncoder {
  public:
   [[gnu::weak, gnu::visibility("default")]] void set_output_array(const array&);
-  [[gnu::weak, gnu::visibility("default")]] void add_completed_handler(std::function<void()>);
+  [[gnu::weak, gnu::visibility("default")]] void add_completed_handler(
+      std::function<void()>);
 };
 
-[[gnu::weak, gnu::visibility("default")]] CommandEncoder& get_command_encoder(Stream);
+[[gnu::weak,
+  gnu::visibility("default")]] CommandEncoder& get_command_encoder(Stream);
 
 } // namespace mlx::core::cu
 
@@ -31,53 +31,18 @@ namespace {
 // 128 registers.
 constexpr int kThreadLimit = 512;
 
-// As cuda_entry.h knows them.
-constexpr std::array<const char*, kSlots> kSlotNames{
-    "inputs", "targets", "cotangent", "loss", "inputs_grad", "targets_grad", "partials"};
-
-mx::array as_array(const Params& params) {
-  std::array<uint32_t, sizeof params / 4> words;
-  std::memcpy(words.data(), &params, sizeof params);
-  return mx::array(words.begin(), {int(words.size())}, mx::uint32);
-}
-
-void launch_stage(Launch& launch, Grid grid, mx::Stream stream) {
-  auto& encoder = mx::cu::get_command_encoder(stream);
-  const Variant variant{launch.kernel, launch.input_type, launch.target_type};
-  const mx::array params = as_array(launch.params);
-
-  // The primitive allocates every output and must have one. So arrays that
-  // have memory go in as inputs, also those that the kernel writes.
-  std::string name = variant.name() + "_";
-  std::vector<std::string> input_names{"params"}, output_names{"unused"};
-  std::vector<mx::array> inputs{params};
-  std::vector<mx::Shape> shapes{{1}};
-  std::vector<mx::Dtype> dtypes{mx::uint8};
-  std::vector<int> allocated;
-  for (int slot = 0; slot < kSlots; ++slot) {
-    const auto& array = launch.arrays[slot];
-    if (launch.needs_memory(slot)) {
-      name += 'o';
-      output_names.push_back(kSlotNames[slot]);
-      shapes.push_back(array->shape());
-      dtypes.push_back(array->dtype());
-      allocated.push_back(slot);
-    } else {
-      name += array ? 'i' : 'n';
-      input_names.push_back(kSlotNames[slot]);
-      inputs.push_back(array.value_or(params));
-      if (array && is_written(slot)) {
-        encoder.set_output_array(*array);
-      }
-    }
-  }
-
-  auto kernel = mx::fast::cuda_kernel(
-      name, input_names, output_names, Variant::cuda_body(), variant.cuda_header(), false);
+// Runs a kernel that `fast::cuda_kernel` made, and returns its one output.
+mx::array run_now(
+    const mx::fast::CustomKernelFunction& kernel,
+    const std::vector<mx::array>& inputs,
+    const mx::Shape& shape,
+    mx::Dtype dtype,
+    Grid grid,
+    mx::Stream stream) {
   auto outputs = kernel(
       inputs,
-      shapes,
-      dtypes,
+      {shape},
+      {dtype},
       {grid.width * grid.threads, grid.height, 1},
       {grid.threads, 1, 1},
       {},
@@ -86,20 +51,73 @@ void launch_stage(Launch& launch, Grid grid, mx::Stream stream) {
       stream);
   outputs[0].primitive().eval_gpu(inputs, outputs);
   outputs[0].detach();
-  for (size_t i = 0; i < allocated.size(); ++i) {
-    launch.arrays[allocated[i]]->copy_shared_buffer(outputs[i + 1]);
-  }
-  // MLX keeps the operands alive until the kernel is done, but not these.
-  encoder.add_completed_handler(
-      [params, unused = outputs[0], partials = launch.arrays[kPartials]] {});
+  return outputs[0];
+}
+
+// Device memory is the output of a kernel that does nothing.
+void allocate(mx::array& array, mx::Stream stream) {
+  static const auto nothing =
+      mx::fast::cuda_kernel("mlx_losses_allocate", {}, {"bytes"}, "");
+  mx::Shape shape = array.shape();
+  shape.push_back(array.itemsize());
+  const mx::array bytes =
+      run_now(nothing, {}, shape, mx::uint8, {1, 1, 1}, stream);
+  array.copy_shared_buffer(
+      bytes, array.strides(), {true, true, array.ndim() <= 1}, array.size());
+}
+
+// With every argument as bytes, a variant has one signature and compiles once.
+mx::array as_bytes(const mx::array& array) {
+  mx::array bytes({1}, mx::uint8, nullptr, {});
+  bytes.copy_shared_buffer(array, {1}, {true, true, true}, array.data_size());
+  return bytes;
+}
+
+mx::array as_bytes(const Params& params) {
+  return mx::array(
+      reinterpret_cast<const uint8_t*>(&params),
+      {int(sizeof params)},
+      mx::uint8);
 }
 
 } // namespace
 
 void launch(Launch launch, mx::Stream stream) {
-  const Grid grid = plan_grid(launch.params, kThreadLimit);
-  for (; launch.params.stage < launch.params.stages; ++launch.params.stage) {
-    launch_stage(launch, grid, stream);
+  const Variant variant{launch.kernel, launch.input_type, launch.target_type};
+  // The primitive allocates its outputs and must have one, so even the buffers
+  // that the kernel writes go in as inputs.
+  const auto kernel = mx::fast::cuda_kernel(
+      variant.name(),
+      Variant::cuda_arguments(),
+      {"unused"},
+      Variant::cuda_body(),
+      variant.cuda_header(),
+      false);
+  Params& params = launch.params;
+  const Grid grid = plan_grid(params, kThreadLimit);
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if (launch.needs_memory(slot)) {
+      allocate(*launch.arrays[slot], stream);
+    }
+  }
+
+  auto& encoder = mx::cu::get_command_encoder(stream);
+  for (; params.stage < params.stages; ++params.stage) {
+    const mx::array scalars = as_bytes(params);
+    std::vector<mx::array> arguments;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const auto& array = launch.arrays[slot];
+      arguments.push_back(array ? as_bytes(*array) : scalars);
+      if (array && is_written(slot)) {
+        encoder.set_output_array(*array);
+      }
+    }
+    arguments.push_back(scalars);
+    const mx::array unused =
+        run_now(kernel, arguments, {1}, mx::uint8, grid, stream);
+    // MLX keeps the operands alive until the kernel is done, but not these.
+    encoder.add_completed_handler(
+        [scalars, unused, partials = launch.arrays[kPartials]] {});
   }
 }
 

@@ -6,18 +6,23 @@
 namespace mlx_losses::gpu {
 namespace {
 
-MTL::ComputePipelineState* pipeline_of(const Variant& variant, mx::Stream stream) {
+MTL::ComputePipelineState* pipeline_of(
+    const Variant& variant,
+    mx::Stream stream) {
   auto& device = mx::metal::device(stream.device);
-  auto* library = device.get_library(variant.name(), [&] { return variant.metal_source(); });
+  auto* library = device.get_library(
+      variant.name(), [&] { return variant.metal_source(); });
   return device.get_kernel("run_loss", library);
 }
 
 } // namespace
 
 void launch(Launch launch, mx::Stream stream) {
-  auto* pipeline = pipeline_of({launch.kernel, launch.input_type, launch.target_type}, stream);
+  auto* pipeline = pipeline_of(
+      {launch.kernel, launch.input_type, launch.target_type}, stream);
   Params& params = launch.params;
-  const Grid grid = plan_grid(params, pipeline->maxTotalThreadsPerThreadgroup());
+  const Grid grid =
+      plan_grid(params, pipeline->maxTotalThreadsPerThreadgroup());
   launch.allocate();
 
   auto& encoder = mx::metal::get_command_encoder(stream);

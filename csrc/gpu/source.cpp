@@ -22,15 +22,16 @@ std::string type_name(mx::Dtype dtype) {
 }
 
 std::string definitions(const Variant& variant) {
-  return "#define KERNEL " + variant.kernel + "\n#define INPUT " +
-      type_name(variant.input_type) + "\n#define TARGET " +
-      type_name(variant.target_type) + "\n";
+  return "#define LOSS_KERNEL " + variant.kernel +
+      "\n#define LOSS_INPUT loss_" + type_name(variant.input_type) +
+      "\n#define LOSS_TARGET loss_" + type_name(variant.target_type) + "\n";
 }
 
 } // namespace
 
 std::string Variant::name() const {
-  return "mlx_losses_" + kernel + "_" + type_name(input_type) + "_" + type_name(target_type);
+  return "mlx_losses_" + kernel + "_" + type_name(input_type) + "_" +
+      type_name(target_type);
 }
 
 std::string Variant::metal_source() const {
@@ -39,6 +40,19 @@ std::string Variant::metal_source() const {
 
 std::string Variant::cuda_header() const {
   return definitions(*this) + embedded::cuda_program;
+}
+
+// In the order of `Slot`.
+std::vector<std::string> Variant::cuda_arguments() {
+  return {
+      "inputs",
+      "targets",
+      "cotangent",
+      "loss",
+      "inputs_grad",
+      "targets_grad",
+      "partials",
+      "params"};
 }
 
 std::string Variant::cuda_body() {
@@ -50,7 +64,8 @@ std::vector<Variant> all_variants() {
   std::vector<Variant> variants;
   auto add = [&](const char* kernel, Targets targets) {
     for (mx::Dtype input : floats) {
-      for (mx::Dtype target : targets == kLabels ? std::vector{mx::int64} : floats) {
+      for (mx::Dtype target :
+           targets == kLabels ? std::vector{mx::int64} : floats) {
         variants.push_back({kernel, input, target});
       }
     }

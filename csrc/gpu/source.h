@@ -19,8 +19,9 @@ struct Variant {
   // A whole library, whose one kernel is `run_loss`.
   std::string metal_source() const;
 
-  // What precedes the CUDA kernel's signature, and what follows it.
+  // What precedes the CUDA kernel's signature, its arguments, and its body.
   std::string cuda_header() const;
+  static std::vector<std::string> cuda_arguments();
   static std::string cuda_body();
 };
 

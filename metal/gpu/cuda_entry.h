@@ -1,13 +1,12 @@
-// The body of the CUDA kernel. MLX declares a buffer const unless it allocates
-// it for this launch, so the casts also remove that.
+// The body of the CUDA kernel. Every argument arrives as `const uint8_t*`.
 __shared__ float scratch[losses::kScratchFloats];
 const losses::Buffers buffers{
-    (losses::INPUT*)inputs,
-    (losses::TARGET*)targets,
+    (losses::LOSS_INPUT*)inputs,
+    (losses::LOSS_TARGET*)targets,
     (float*)cotangent,
     (float*)loss,
-    (losses::INPUT*)inputs_grad,
-    (losses::TARGET*)targets_grad,
+    (losses::LOSS_INPUT*)inputs_grad,
+    (losses::LOSS_TARGET*)targets_grad,
     (float*)partials};
 const losses::Params scalars = *(const losses::Params*)params;
-losses::run(scalars, buffers, scratch, blockIdx.x, blockIdx.y, threadIdx.x);
+losses::run(&scalars, buffers, scratch, blockIdx.x, blockIdx.y, threadIdx.x);

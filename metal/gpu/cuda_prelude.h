@@ -13,9 +13,9 @@ namespace losses {
 
 using cuda::std::int32_t;
 using cuda::std::int64_t;
-using float32 = float;
-using float16 = __half;
-using bfloat16 = __nv_bfloat16;
+using loss_float32 = float;
+using loss_float16 = __half;
+using loss_bfloat16 = __nv_bfloat16;
 
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
 constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();

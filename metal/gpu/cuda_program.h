@@ -1,4 +1,4 @@
-// The text that CUDA compiles, after KERNEL, INPUT and TARGET are defined.
+// The text that CUDA compiles, once csrc/gpu/source.cpp has named the variant.
 // MLX appends the kernel's signature, and cuda_entry.h as its body.
 
 #include "cuda_prelude.h"

@@ -7,9 +7,9 @@
 
 namespace losses {
 
-using float32 = float;
-using float16 = half;
-using bfloat16 = bfloat;
+using loss_float32 = float;
+using loss_float16 = half;
+using loss_bfloat16 = bfloat;
 
 static constant constexpr float kInfinity = INFINITY;
 static constant constexpr float kNaN = NAN;

@@ -1,17 +1,17 @@
-// The text that Metal compiles, after KERNEL, INPUT and TARGET are defined.
+// The text that Metal compiles, once csrc/gpu/source.cpp has named the variant.
 
 #include "metal_prelude.h"
 
 #include "program.h"
 
-// The buffer indices are the `Slot` values of csrc/launch.h.
+// The buffer indices are the `Slot` values of csrc/params.h.
 [[kernel]] void run_loss(
-    device losses::INPUT* inputs [[buffer(0)]],
-    device losses::TARGET* targets [[buffer(1)]],
+    device losses::LOSS_INPUT* inputs [[buffer(0)]],
+    device losses::LOSS_TARGET* targets [[buffer(1)]],
     device float* cotangent [[buffer(2)]],
     device float* loss [[buffer(3)]],
-    device losses::INPUT* inputs_grad [[buffer(4)]],
-    device losses::TARGET* targets_grad [[buffer(5)]],
+    device losses::LOSS_INPUT* inputs_grad [[buffer(4)]],
+    device losses::LOSS_TARGET* targets_grad [[buffer(5)]],
     device float* partials [[buffer(6)]],
     const constant losses::Params& params [[buffer(7)]],
     threadgroup float* scratch [[threadgroup(0)]],
@@ -19,5 +19,5 @@
     uint3 position [[thread_position_in_threadgroup]]) {
   const losses::Buffers buffers{
       inputs, targets, cotangent, loss, inputs_grad, targets_grad, partials};
-  losses::run(params, buffers, scratch, group.x, group.y, position.x);
+  losses::run(&params, buffers, scratch, group.x, group.y, position.x);
 }

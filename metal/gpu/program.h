@@ -13,21 +13,21 @@ namespace losses {
 
 #include "../kernels.h"
 
-using int64 = int64_t;
+using loss_int64 = int64_t;
 
-// csrc/launch.h gives their shapes.
+// csrc/params.h gives their shapes.
 struct Buffers {
-  device INPUT* inputs;
-  device TARGET* targets;
+  device LOSS_INPUT* inputs;
+  device LOSS_TARGET* targets;
   device float* cotangent;
   device float* loss;
-  device INPUT* inputs_grad;
-  device TARGET* targets_grad;
+  device LOSS_INPUT* inputs_grad;
+  device LOSS_TARGET* targets_grad;
   device float* partials;
 };
 
 INLINE void run(
-    Params params,
+    const constant Params* params,
     Buffers buffers,
     threadgroup float* scratch,
     int group_x,
@@ -35,18 +35,18 @@ INLINE void run(
     int position) {
   // Metal assumes that two arguments never overlap. Through one pointer, the
   // compiler keeps an element's read ahead of its write.
-  if (params.inputs_grad == kInPlace) {
+  if (params->inputs_grad == kInPlace) {
     buffers.inputs_grad = buffers.inputs;
   }
-  if (params.targets_grad == kInPlace) {
+  if (params->targets_grad == kInPlace) {
     buffers.targets_grad = buffers.targets;
   }
-  const int64_t group = int64_t(group_y) * params.grid_width + group_x;
+  const int64_t group = int64_t(group_y) * params->grid_width + group_x;
   const int64_t number =
-      group * params.teams_per_group + position / params.team_size;
-  const Team team{position % params.team_size, params.team_size, scratch, 0};
+      group * params->teams_per_group + position / params->team_size;
+  const Team team{position % params->team_size, params->team_size, scratch, 0};
   Row<Buffers> row(params, buffers, team, number);
-  KERNEL(row);
+  LOSS_KERNEL(row);
 }
 
 } // namespace losses

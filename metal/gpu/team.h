@@ -43,6 +43,7 @@ struct Team {
     barrier();
     const float neutral = kMax ? -kInfinity : 0.0f;
     const bool present = lane < size / kSimdSize;
-    return across_lanes<kMax>(present ? slots[lane] : neutral, kSimdSize);
+    return across_lanes<kMax>(
+        present ? float(slots[lane]) : neutral, kSimdSize);
   }
 };

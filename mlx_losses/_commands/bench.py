@@ -1,68 +1,53 @@
 """`bench`: loss and gradient beside stock MLX and a copy of the logits, on the default device."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
+from mlx.nn import losses
 
-from .. import _float64, cross_entropy, kl_div
+from .. import _accuracy, cross_entropy, kl_div
 from . import machine, measure
 
-
-@dataclass(frozen=True)
-class CrossEntropy:
-    name: str = "cross_entropy"
-    smoothing: float = 0.0
-
-    def targets(self, logits: mx.array) -> mx.array:
-        return mx.random.randint(0, logits.shape[1], logits.shape[:1])
-
-    def ours(self, logits: mx.array, targets: mx.array) -> mx.array:
-        return cross_entropy(logits, targets, None, -1, self.smoothing, "mean")
-
-    def stock(self, logits: mx.array, targets: mx.array) -> mx.array:
-        return nn.losses.cross_entropy(logits, targets, None, -1, self.smoothing, "mean")
-
-    def exact(self, *arrays: _float64.Array) -> _float64.Answer:
-        logits, targets, cotangent = arrays
-        return _float64.cross_entropy(logits, targets, cotangent, self.smoothing)
-
-
-@dataclass(frozen=True)
-class KlFromLogits:
-    name: str = "kl_div from logits"
-
-    def targets(self, logits: mx.array) -> mx.array:
-        return _scores(logits.shape, logits.dtype)
-
-    def ours(self, logits: mx.array, targets: mx.array) -> mx.array:
-        return kl_div(logits, targets, reduction="mean", space="logits")
-
-    def stock(self, logits: mx.array, targets: mx.array) -> mx.array:
-        log_q, log_p = (x - mx.logsumexp(x, -1, keepdims=True) for x in (logits, targets))
-        return nn.losses.kl_div_loss(log_q, log_p, reduction="mean")
-
-    def exact(self, *arrays: _float64.Array) -> _float64.Answer:
-        logits, targets, cotangent = arrays
-        return _float64.kl_div(logits, targets, cotangent, "logits", 0)
+Loss = Callable[[mx.array, mx.array], mx.array]
 
 
 @dataclass(frozen=True)
 class Case:
-    loss: CrossEntropy | KlFromLogits
+    name: str
     shape: tuple[int, int]
     dtype: mx.Dtype
+    ours: Loss
+    stock: Loss
+    has_labels: bool
+
+
+def _cross_entropy(
+    name: str, shape: tuple[int, int], dtype: mx.Dtype, smoothing: float = 0
+) -> Case:
+    ours = partial(cross_entropy, label_smoothing=smoothing, reduction="mean")
+    stock = partial(losses.cross_entropy, label_smoothing=smoothing, reduction="mean")
+    return Case(name, shape, dtype, ours, stock, has_labels=True)
+
+
+def _kl_from_logits(name: str, shape: tuple[int, int], dtype: mx.Dtype) -> Case:
+    def stock(inputs: mx.array, targets: mx.array) -> mx.array:
+        log_q, log_p = (x - mx.logsumexp(x, -1, keepdims=True) for x in (inputs, targets))
+        return losses.kl_div_loss(log_q, log_p, reduction="mean")
+
+    ours = partial(kl_div, reduction="mean", space="logits")
+    return Case(name, shape, dtype, ours, stock, has_labels=False)
 
 
 CASES = [
-    Case(CrossEntropy(), (1024, 32000), mx.float32),
-    Case(CrossEntropy(), (512, 128256), mx.bfloat16),
-    Case(CrossEntropy("cross_entropy, smoothed", 0.1), (1024, 32000), mx.float32),
-    Case(KlFromLogits(), (512, 32000), mx.float32),
+    _cross_entropy("cross_entropy", (1024, 32000), mx.float32),
+    _cross_entropy("cross_entropy", (512, 128256), mx.bfloat16),
+    _cross_entropy("cross_entropy, smoothed", (1024, 32000), mx.float32, smoothing=0.1),
+    _kl_from_logits("kl_div from logits", (512, 32000), mx.float32),
 ]
 
 
@@ -93,24 +78,30 @@ def _copy_of(logits: mx.array) -> measure.Work:
     return partial(np.copyto, source.copy(), source)
 
 
-def _check(case: Case, logits: mx.array, targets: mx.array, grad: mx.array) -> None:
-    rows = mx.array([0, case.shape[0] - 1])
-    samples = (_float64.to_numpy(x[rows]) for x in (logits, targets))
-    want = case.loss.exact(*samples, np.full(2, 1 / case.shape[0]))
-    errors = (
-        _float64.loss_error(case.loss.ours(logits[rows], targets[rows]), want.loss.mean()),
-        _float64.field_error(grad[rows], want.inputs_grad),
-    )
-    if max(errors) > 1:
-        raise SystemExit(f"[bench] {case.loss.name} disagrees with float64, so it was not timed.")
+def _check(case: Case, logits: mx.array, targets: mx.array) -> None:
+    """Of the first and last rows, against the plain formula in float64."""
+    ends = mx.array([0, case.shape[0] - 1])
+    step = mx.value_and_grad(case.ours)
+    grad = step(logits, targets)[1][ends] * (case.shape[0] / 2)
+    operands = logits[ends], targets[ends]
+    loss = case.ours(*operands)
+    with mx.stream(mx.Device(mx.cpu)):
+        want = [_accuracy.to_numpy(x) for x in step(operands[0].astype(mx.float64), operands[1])]
+    if max(_accuracy.loss_error(loss, want[0]), _accuracy.field_error(grad, want[1])) > 1:
+        raise SystemExit(f"[bench] {case.name} disagrees with float64, so it was not timed.")
 
 
 def run(case: Case) -> Figures:
+    rows, classes = case.shape
     logits = _scores(case.shape, case.dtype)
-    targets = case.loss.targets(logits)
+    targets = (
+        mx.random.randint(0, classes, (rows,))
+        if case.has_labels
+        else _scores(case.shape, case.dtype)
+    )
     mx.eval(logits, targets)
-    ours, stock = mx.value_and_grad(case.loss.ours), mx.value_and_grad(case.loss.stock)
-    _check(case, logits, targets, ours(logits, targets)[1])
+    _check(case, logits, targets)
+    ours, stock = mx.value_and_grad(case.ours), mx.value_and_grad(case.stock)
 
     time, copy = measure.median_seconds([partial(ours, logits, targets), _copy_of(logits)], 31)
     # Stock MLX counts at its better, eager or compiled.
@@ -120,7 +111,7 @@ def run(case: Case) -> Figures:
     peak = measure.peak_bytes(ours(logits, targets))
     donated_peak = measure.peak_bytes(ours(measure.unshared_copy(logits), targets))
     return Figures(
-        case.loss.name,
+        case.name,
         case.shape,
         str(case.dtype).removeprefix("mlx.core."),
         time * 1e3,

@@ -1,51 +1,135 @@
-"""Builds the Metal emulator from the very text that the extension hands to Metal."""
+"""Runs the real Metal launcher, and the very text that it hands to Metal, on Linux.
+
+The launcher talks to a stand-in for MLX's encoder (encoder.cpp), which sends each dispatch to a
+device process: the Metal source on fibers (gpu.cpp), or the CPU kernels under qemu.
+"""
 
 import ctypes
-import re
+import os
+import subprocess
+import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from toolchain import ROOT, build
+import mlx.core as mx
+from metal_rules import kernel_parameters, without_attributes
+from toolchain import MLX, ROOT, ZIG, cached, compile_all, link, need
 
 from mlx_losses import _core
 
 HERE = Path(__file__).parent
 FLAGS = ["-O1", "-Wno-unknown-pragmas", f"-I{HERE / 'include'}"]
-DEVICE = [HERE / "threadgroup.cpp", HERE / "device.cpp", ROOT / "csrc/plan.cpp"]
+SANITIZERS = {
+    None: [],
+    "address and undefined": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
+    "thread": ["-fsanitize=thread"],
+}
 
 
-def _registration(variant, edit):
-    name = variant.name()
-    types = (str(dtype).split(".")[-1] for dtype in (variant.input_type, variant.target_type))
-    arguments = ", ".join([f'"{variant.kernel}"', *(f"emulator::Type::{t}" for t in types)])
-    source = re.sub(r"\[\[.*?\]\]", "", edit(variant.metal_source()))  # Metal's attributes.
+def _argument(parameter):
+    """What Metal would pass, going by the parameter's attribute alone."""
+    if parameter.attribute == "buffer" and parameter.type.endswith("&"):
+        return f"arguments.bytes<{parameter.type[:-1]}>({parameter.index})"
+    return {
+        "buffer": f"arguments.buffer({parameter.index})",
+        "threadgroup": "at.threadgroup_memory",
+        "threadgroup_position_in_grid": "uint3{at.group_x, at.group_y, 0}",
+        "thread_position_in_threadgroup": "uint3{at.in_group, 0, 0}",
+    }[parameter.attribute]
+
+
+def _registration(name, source):
+    arguments = ", ".join(map(_argument, kernel_parameters(source)))
     return f"""
         namespace {name} {{
-        {source}
-        const bool added = emulator::add_variant<run_loss, losses::Params>({arguments});
+        {without_attributes(source)}
+        const auto entry = emulator::entries()["{name}"] =
+            [](const emulator::Arguments& arguments, const emulator::Thread& at) {{
+              run_loss({arguments});
+            }};
         }}
-        #undef KERNEL
-        #undef INPUT
-        #undef TARGET
+        #undef LOSS_KERNEL
+        #undef LOSS_INPUT
+        #undef LOSS_TARGET
     """
 
 
-def variant_sources(variants, edit=str):
-    """One C++ file per kernel. `edit` may alter each variant's text."""
+@cache
+def gpu(sanitizer=None, only=None, edit=str):
+    """The command of a device with every variant or `only` one, its text passed through `edit`."""
     files = {}
-    for variant in variants:
-        files.setdefault(variant.kernel, '#include "tests/emulator/variant.h"\n')
-        files[variant.kernel] += _registration(variant, edit)
-    return list(files.values())
+    for variant in _core.gpu_variants():
+        if only in (None, variant.name()):
+            files.setdefault(
+                variant.kernel, '#include "tests/emulator/gpu.h"\n#include <metal_stdlib>\n'
+            )
+            files[variant.kernel] += _registration(variant.name(), edit(variant.metal_source()))
+    objects = compile_all([*files.values(), HERE / "gpu.cpp"], FLAGS + SANITIZERS[sanitizer])
+    objects += compile_all([HERE / "threadgroup.cpp"], ["-O2", "-fcf-protection=none"])
+    # TSan cannot start in every randomized address space.
+    prefix = ["setarch", "-R"] if sanitizer else []
+    return [*prefix, link(objects, SANITIZERS[sanitizer])]
 
 
 @cache
-def library():
-    sources = [*variant_sources(_core.gpu_variants()), *DEVICE, HERE / "back_end.cpp"]
-    return ctypes.CDLL(str(build(sources, [*FLAGS, "-shared", "-DRUNS_ON_CPU_BUFFERS"])))
+def arm_cpu():
+    """The command of a device that runs the NEON kernels, built by Clang as on a Mac."""
+    gcc = ["aarch64-linux-gnu-g++"]
+    need("qemu-aarch64", *gcc)
+    clang = [*ZIG, "c++", "-target", "aarch64-linux-gnu"]
+    flags = ["-O2", "-ffp-contract=fast", "-DFIND_KERNEL=find_kernel_baseline"]
+    objects = compile_all([ROOT / "csrc/cpu/kernels.cpp"], flags, clang)
+    # To link, Zig would first spend minutes building a C++ library.
+    objects += compile_all([HERE / "foreign_cpu.cpp"], ["-O2"], gcc)
+    return ["qemu-aarch64", link(objects, ["-static"], gcc)]
 
 
-def install(thread_limit=1024):
-    """From now on, CPU streams run the Metal source."""
-    library().set_thread_limit(thread_limit)
-    _core.use_kernels_at(ctypes.cast(library().find_kernel, ctypes.c_void_p).value)
+@cache
+def _launcher():
+    sources = [HERE / "encoder.cpp", ROOT / "csrc/gpu/metal_launcher.cpp"]
+    # The rest of what it calls comes from the extension's own sources.
+    sources += [ROOT / "csrc/plan.cpp", ROOT / "csrc/gpu/source.cpp"]
+    objects = compile_all(sources, [*FLAGS, f"-I{_embedded_sources()}"])
+    flags = ["-shared", "-Wl,-Bsymbolic", MLX / "lib/libmlx.so"]
+    return ctypes.CDLL(str(link(objects, flags)))
+
+
+def _embedded_sources():
+    """A folder with the header that CMake generates, here from the extension's own text."""
+    program = _core.gpu_variants()[0].metal_source().split("\n", 3)[3]
+    header = f"""namespace embedded {{
+        constexpr auto metal_program = R"source({program})source";
+        constexpr auto cuda_program = "", cuda_entry = "";
+    }}"""
+
+    def make(folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "embedded_sources.h").write_text(header)
+
+    return cached(header, make)
+
+
+@contextmanager
+def running(command, thread_limit=1024, compiler_error=""):
+    """Within this block, CPU streams launch on that device. It must end without a complaint."""
+    launcher = _launcher()
+    with tempfile.TemporaryFile("w+") as complaints:
+        device = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=complaints,
+            env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"},
+        )
+        pipes = device.stdin.fileno(), device.stdout.fileno()
+        launcher.connect_device(*pipes, thread_limit, compiler_error.encode())
+        _core.replace_cpu(ctypes.cast(launcher.launch_emulated, ctypes.c_void_p).value)
+        try:
+            with mx.stream(mx.cpu):
+                yield
+        finally:
+            _core.replace_cpu(0)
+            device.communicate()
+            complaints.seek(0)
+            assert device.returncode == 0, complaints.read(4000)

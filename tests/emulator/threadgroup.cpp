@@ -3,19 +3,30 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 #include <memory>
 #include <numeric>
 #include <random>
 #include <vector>
+
+#include "tests/emulator/dispatch.h"
+
+// This file is never instrumented. Under TSan, it is told of a fiber for each
+// simdgroup, and that only barriers order them.
+extern "C" {
+[[gnu::weak]] void* __tsan_get_current_fiber();
+[[gnu::weak]] void* __tsan_create_fiber(unsigned flags);
+[[gnu::weak]] void __tsan_switch_to_fiber(void* fiber, unsigned flags);
+[[gnu::weak]] void __tsan_acquire(void* address);
+[[gnu::weak]] void __tsan_release(void* address);
+}
 
 namespace emulator {
 namespace {
 
 constexpr int kSimdSize = 32;
 constexpr int kMaxThreads = 1024;
-constexpr size_t kStackSize = (64 << 10) + 320; // Odd, to spread over the cache.
+constexpr size_t kStackSize =
+    (64 << 10) + 320; // Odd, to spread over the cache.
 
 using Context = void* [5];
 
@@ -34,13 +45,6 @@ Fiber fibers[kMaxThreads];
 int running;
 Context scheduler;
 const std::function<void(int)>* kernel;
-
-void require(bool condition, const char* fault) {
-  if (!condition) {
-    std::fprintf(stderr, "emulator: %s\n", fault);
-    std::abort();
-  }
-}
 
 [[gnu::noinline]] void jump(Context to) {
   __builtin_longjmp(to, 1);
@@ -103,19 +107,56 @@ Stop run_simdgroup(int first) {
   }
 }
 
+char released, arrived; // TSan knows the two sides of a barrier by address.
+
+Stop run_simdgroup_in_sight_of_tsan(int simdgroup) {
+  constexpr unsigned kWithoutOrdering = 1;
+  static void* const host = __tsan_get_current_fiber();
+  static void* tsan_fibers[kMaxThreads / kSimdSize];
+  void*& fiber = tsan_fibers[simdgroup];
+  fiber = fiber ? fiber : __tsan_create_fiber(0);
+  __tsan_switch_to_fiber(fiber, kWithoutOrdering);
+  __tsan_acquire(&released);
+  const Stop stop = run_simdgroup(simdgroup * kSimdSize);
+  __tsan_release(&arrived);
+  __tsan_switch_to_fiber(host, kWithoutOrdering);
+  return stop;
+}
+
+// Returns how many simdgroups ended rather than reached a barrier.
+size_t run_to_barrier(const std::vector<int>& order) {
+  const bool watched = __tsan_release;
+  size_t ended = 0;
+  if (watched) {
+    __tsan_release(&released);
+  }
+  for (int simdgroup : order) {
+    const Stop stop = watched ? run_simdgroup_in_sight_of_tsan(simdgroup)
+                              : run_simdgroup(simdgroup * kSimdSize);
+    ended += stop == Stop::end;
+  }
+  if (watched) {
+    __tsan_acquire(&arrived);
+  }
+  return ended;
+}
+
 } // namespace
 
-void run_threadgroup(int threads, unsigned seed, const std::function<void(int)>& body) {
-  require(threads > 0 && threads <= kMaxThreads && threads % kSimdSize == 0, "bad threadgroup size");
+void run_threadgroup(
+    int threads,
+    unsigned seed,
+    const std::function<void(int)>& body) {
+  require(
+      threads > 0 && threads <= kMaxThreads && threads % kSimdSize == 0,
+      "bad threadgroup size");
   kernel = &body;
   std::vector<int> order(threads / kSimdSize);
   std::iota(order.begin(), order.end(), 0);
   std::minstd_rand random(seed);
   for (size_t ended = 0; ended == 0;) {
     std::shuffle(order.begin(), order.end(), random);
-    for (int simdgroup : order) {
-      ended += run_simdgroup(simdgroup * kSimdSize) == Stop::end;
-    }
+    ended = run_to_barrier(order);
     require(ended == 0 || ended == order.size(), "a simdgroup skips a barrier");
   }
 }

@@ -1,0 +1,40 @@
+# Each target makes the environment that it needs, in .venv.
+
+PYTHON ?= python3
+# MLX's back end on Linux: cpu or cuda. A Mac ignores it.
+BACK_END ?= cpu
+WERROR ?= OFF
+
+BIN := .venv/bin
+CXX_FILES := $(shell find csrc metal tests -name '*.h' -o -name '*.cpp' -o -name metal_stdlib)
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter-out tests/%,$(CXX_FILES))
+
+.PHONY: demo test lint bench
+
+demo: .venv/built
+	$(BIN)/python examples/char_lm.py
+
+test: .venv/built .venv/group-test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
+
+lint: .venv/built .venv/group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+bench: .venv/built
+	$(BIN)/python -m mlx_losses bench
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	touch $@
+
+.venv/built: .venv/created $(BUILD_FILES)
+	$(BIN)/pip install --quiet -e '.[$(BACK_END),examples]' -Ccmake.define.MLX_LOSSES_WERROR=$(WERROR)
+	touch $@
+
+.venv/group-%: .venv/created pyproject.toml
+	$(BIN)/pip install --quiet --group $*
+	touch $@

@@ -1,0 +1,34 @@
+#include "csrc/launch.h"
+
+#include <atomic>
+
+namespace mlx_losses {
+namespace {
+
+std::atomic<Launcher*> cpu_replacement;
+
+} // namespace
+
+void replace_cpu(Launcher* emulated_gpu) {
+  cpu_replacement = emulated_gpu;
+}
+
+void run(Launch launch, mx::Stream stream) {
+  Launcher* on_gpu =
+      stream.device == mx::Device::gpu ? gpu::launch : cpu_replacement.load();
+  if (!on_gpu) {
+    return cpu::launch(std::move(launch), stream);
+  }
+  const std::string kernel = launch.kernel;
+  try {
+    on_gpu(std::move(launch), stream);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(
+        "[mlx_losses] The GPU could not run " + kernel +
+        ". Set MLX_LOSSES_REFERENCE=1 to use plain MLX ops instead. The "
+        "cause:\n" +
+        error.what());
+  }
+}
+
+} // namespace mlx_losses
