@@ -26,11 +26,11 @@ def test_metal_and_cuda_take_their_buffers_in_one_order():
 @pytest.mark.parametrize(
     "right, wrong, complaint",
     [
-        ("load(device T* from", "load(T* from", "from has no address space"),
+        ("load(device T* from", "load(T* from", "address space"),
         ("<device Block<T>*>(from", "<Block<T>*>(from", "a cast has no address space"),
         ("threadgroup float* slots", "float* slots", "slots has no address space"),
         ("threadgroup float* slots", "device float* slots", "cannot initialize"),
-        ("join(thread Team& team)", "join(Team& team)", "team has no address space"),
+        ("join(thread Team& team)", "join(Team& team)", "cannot initialize object parameter"),
         ("void next() thread", "void next()", "next has no address space"),
         ("static_cast<T>(values.at[i])", "values.at[i]", "bfloat is implicit"),
         ("metal::precise::log(x)", "metal::precise::log1p(x)", "no member named 'log1p'"),

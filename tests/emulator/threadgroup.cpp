@@ -20,6 +20,9 @@ extern "C" {
 [[gnu::weak]] void __tsan_release(void* address);
 }
 
+// A caller must not assume that any register survives a switch of fibers.
+#define OPAQUE [[gnu::noinline, gnu::noipa]]
+
 namespace emulator {
 namespace {
 
@@ -46,12 +49,12 @@ int running;
 Context scheduler;
 const std::function<void(int)>* kernel;
 
-[[gnu::noinline]] void jump(Context to) {
+OPAQUE void jump(Context to) {
   __builtin_longjmp(to, 1);
 }
 
 // swapcontext would make a system call for each of millions of switches.
-[[gnu::noinline]] void switch_context(Context from, Context to) {
+OPAQUE void switch_context(Context from, Context to) {
   if (!__builtin_setjmp(from)) {
     jump(to);
   }
@@ -70,7 +73,7 @@ void fiber_main() {
   }
 }
 
-[[gnu::noinline]] void start(Fiber& fiber) {
+OPAQUE void start(Fiber& fiber) {
   fiber.stack.reset(new char[kStackSize]);
   ucontext_t entry;
   getcontext(&entry);
