@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from conftest import KERNELS
 from judge import labels, normal
 from toolchain import run
 
@@ -14,10 +15,9 @@ import mlx_losses as ml
 from mlx_losses import _core, _settings
 from mlx_losses._accuracy import to_numpy
 
-
-@pytest.fixture(params=_core.instruction_sets())
-def instruction_set(request, cpu):
-    _core.use_instruction_set(request.param)
+every_instruction_set = pytest.mark.parametrize(
+    "kernels", [name for name in KERNELS if "metal" not in name and name != "gpu"], indirect=True
+)
 
 
 @pytest.mark.parametrize("shape", [(5000, 10), (64, 9001), (1, 2**20 + 1)], ids=str)
@@ -53,7 +53,8 @@ print(len(os.listdir("/proc/self/task")) - before)
 def test_thread_setting():
     assert threads_started("1") == 0
     assert threads_started("5") == 4
-    assert threads_started("") == min(len(os.sched_getaffinity(0)), 72) - 1
+    ranges_of_rows = 77
+    assert threads_started("") == min(len(os.sched_getaffinity(0)), ranges_of_rows) - 1
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "two"])
@@ -67,8 +68,10 @@ def same(a, b):
     return np.array_equal(to_numpy(a), to_numpy(b), equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # Some are signalling NaNs.
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
-def test_every_half_precision_value_is_read_exactly(instruction_set, dtype):
+@every_instruction_set
+def test_every_half_precision_value_is_read_exactly(kernels, dtype):
     values = mx.arange(2**16).astype(mx.uint16).view(dtype)
     # With log p = 0, the term is -log q.
     assert same(
@@ -77,7 +80,8 @@ def test_every_half_precision_value_is_read_exactly(instruction_set, dtype):
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.bfloat16], ids=str)
-def test_gradients_round_to_nearest_even(instruction_set, dtype):
+@every_instruction_set
+def test_gradients_round_to_nearest_even(kernels, dtype):
     # Every float32 with 20 leading bits, which holds every tie, and its two neighbours.
     bits = (np.arange(2**20, dtype=np.uint32) << 12)[:, None] + np.array(
         [0, 1, 2**32 - 1], np.uint32
@@ -92,13 +96,15 @@ def test_gradients_round_to_nearest_even(instruction_set, dtype):
     assert np.array_equal(to_numpy(grad), want.double().numpy(), equal_nan=True)
 
 
-def test_exp_over_its_range(instruction_set):
+@every_instruction_set
+def test_exp_over_its_range(kernels):
     x = mx.linspace(-87, 88, 100_001)
     got = mx.grad(lambda q: ml.kl_div(q, x, reduction="elementwise").sum())(mx.zeros_like(x))
     np.testing.assert_allclose(-to_numpy(got), np.exp(to_numpy(x)), rtol=6e-7)
 
 
-def test_log_over_its_range(instruction_set):
+@every_instruction_set
+def test_log_over_its_range(kernels):
     x = mx.array(np.geomspace(1e-44, 3e38, 100_001))
     got = ml.kl_div(x, mx.ones_like(x), reduction="elementwise", space="probs", eps=0)
     np.testing.assert_allclose(-to_numpy(got), np.log(to_numpy(x)), rtol=6e-7)

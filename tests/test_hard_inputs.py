@@ -72,13 +72,13 @@ def test_half_precision_mean(back_end):
     back_end.assert_ran(with_gradients=1)
 
 
-def test_long_mean(back_end):
+def test_long_mean(device_or_reference):
     zeros = mx.zeros((2**22, 2))
     loss = ml.cross_entropy(zeros, mx.zeros(2**22, mx.int32), reduction="mean")
     assert loss.item() == near(LN2)
     teacher = mx.array([0, -math.inf])
     assert ml.kl_div(zeros, teacher, reduction="mean", space="logits").item() == near(LN2)
-    back_end.assert_ran(loss_only=2)
+    device_or_reference.assert_ran(loss_only=2)
 
 
 def test_loss_scaling(back_end):

@@ -140,7 +140,9 @@ def test_memory_beyond_the_gradient_is_under_one_percent(device, name, wrap):
     forward, both, percent = wrap(loss), wrap(mx.value_and_grad(loss)), logits.nbytes / 100
     assert peak_bytes(forward(logits)) < percent
     assert logits.nbytes <= peak_bytes(both(logits)) < logits.nbytes + percent
-    assert peak_bytes(both(unshared_copy(logits))) < percent
+    # Not inside the assertion, where pytest would hold on to the copy.
+    donated = both(unshared_copy(logits))
+    assert peak_bytes(donated) < percent
 
 
 def test_a_models_logits_are_donated(device):

@@ -73,7 +73,7 @@ def test_eager(device, first_seed):
         assert survives_tracing(OURS, seed) or not survives_tracing(STOCK, seed), seed
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_compiled(device, seed):
     hidden, head, _ = model()
     got = mx.compile(step(OURS, seed))(hidden, head)

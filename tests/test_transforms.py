@@ -196,10 +196,10 @@ def third_derivative(L, h, m):
     return vg(penalty(penalty(lambda h: L(h).sum())), h)
 
 
-@case(0, 0)
+@case(0, 1)
 def hessian(L, h, m):
     basis = mx.eye(h.size).reshape(-1, *h.shape)
-    return mx.vmap(lambda v: pullback(mx.grad(lambda h: L(h).sum()), h, v)[1])(basis)
+    return mx.vmap(lambda v: pullback(mx.grad(lambda h: L(mx.sin(h)).sum()), h, v)[1])(basis)
 
 
 @case(0, 2)
@@ -332,7 +332,7 @@ def test_transform(device, name, loss):
 
 
 @pytest.mark.parametrize("loss", TWINS)
-@pytest.mark.parametrize("name", ["compile_of_grad", "vmap_of_grad", "jvp_of_grad", "hessian"])
+@pytest.mark.parametrize("name", ["checkpoint", "vmap_of_grad", "jvp_of_grad", "hessian"])
 def test_transform_on_the_reference(device, monkeypatch, name, loss):
     monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
     function, (ours, stock), (h, w, m) = CASES[name][0], TWINS[loss], model()
@@ -363,20 +363,21 @@ def test_built_in_reductions_take_one_kernel(device, reduction, number):
 
 
 @pytest.mark.parametrize("number", range(4))
-@pytest.mark.parametrize("with_grad", [False, True])
-def test_shapeless_compile_follows_rows_and_classes(device_or_reference, with_grad, number):
-    traces, loss = [], whole_losses("mean")[number]
-    step = mx.value_and_grad(loss) if with_grad else loss
+def test_shapeless_compile_follows_rows_and_classes(device_or_reference, number):
+    traces, step = [], mx.value_and_grad(whole_losses("mean")[number])
     compiled = mx.compile(lambda x, y: traces.append(1) or step(x, y), shapeless=True)
     for shape in [(2, 4, 9), (3, 7, 9), (1, 5, 40)]:
         x, y = normal(shape), normal(shape, seed=1)
         assert_same_trees(compiled(x, y), step(x, y), 1e-5)
     assert len(traces) == 1
+    device_or_reference.assert_ran(loss_only=3, with_gradients=6)
 
 
 def test_shapeless_compile_checks_the_shapes_it_is_given(device):
     compiled = mx.compile(ml.cross_entropy, shapeless=True)
-    compiled(normal((4, 9)), labels((4,), 9))
+    for rows, classes in [(4, 9), (6, 40)]:
+        arguments = normal((rows, classes)), labels((rows,), classes)
+        assert mx.array_equal(compiled(*arguments), ml.cross_entropy(*arguments))
     with pytest.raises(ValueError, match=r"\[cross_entropy\].*\(8,9\).*\(8\).*\(4\)"):
         compiled(normal((8, 9)), labels((4,), 9))
 

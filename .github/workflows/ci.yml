@@ -26,7 +26,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [macos-14, macos-15]
+        runner: [macos-15, macos-latest]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
@@ -42,7 +42,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [macos-14, ubuntu-22.04]
+        runner: [macos-15, ubuntu-22.04]
         python: ["3.10", "3.11", "3.12", "3.13"]
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 20

@@ -18,7 +18,8 @@ using loss_float16 = __half;
 using loss_bfloat16 = __nv_bfloat16;
 
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
-constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();
+[[maybe_unused]] constexpr float kNaN =
+    cuda::std::numeric_limits<float>::quiet_NaN();
 
 INLINE float abs(float x) {
   return fabsf(x);

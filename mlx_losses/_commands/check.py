@@ -136,7 +136,8 @@ def main() -> int:
     for name, device in devices.items():
         with mx.stream(mx.Device(device)):
             passed &= all([_report(name, kernel) for kernel in kernels()])
-    print(f"\nAn error of 1 is the tolerance. Each case ran {REPEATS + 1} times.")
+    print("\nAn error of 1 is the tolerance; rounding to half precision alone comes close to it.")
+    print(f"Each case ran {REPEATS + 1} times.")
     if not passed:
         print("Please report this output. Meanwhile, MLX_LOSSES_REFERENCE=1 avoids the kernels.")
     return 0 if passed else 1

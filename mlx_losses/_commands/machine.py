@@ -20,7 +20,7 @@ def describe() -> dict[str, str]:
     if mx.default_device() == mx.gpu:
         facts["gpu"] = str(mx.device_info()["device_name"])
     if _settings.use_reference():
-        facts["kernels"] = "off, since MLX_LOSSES_REFERENCE=1"
+        facts["settings"] = "MLX_LOSSES_REFERENCE=1"
     return facts
 
 
