@@ -92,6 +92,7 @@ struct Comparison {
   Pack p;
   Pack gap; // log p - log q
   Pack excess; // q - p
+  Mask is_peak; // Of the targets.
 };
 
 struct SoftmaxPair {
@@ -110,7 +111,10 @@ struct SoftmaxPair {
     const Pack series =
         ((gap * (1.0f / 24) - 1.0f / 6) * gap + 0.5f) * gap - 1.0f;
     return Comparison{
-        p, gap, where(abs(gap) < 1.0f / 16, p * gap * series, q - p)};
+        p,
+        gap,
+        where(abs(gap) < 1.0f / 16, p * gap * series, q - p),
+        t == 0.0f};
   }
 };
 
@@ -133,19 +137,31 @@ INLINE void kl_logits(thread Row& row) {
   // The excesses add up to 0. With them no term is negative, and the rounding
   // errors of the two sums cancel.
   Sum sum;
+  Sum beside_peak;
   for (Step step = row.sweep(); step.more(); step.next()) {
     const Comparison c = pair.compare(row, step);
-    sum.add(weigh(c.p, c.gap) + c.excess);
-    if (row.params->inputs_grad && !third_sweep) {
+    const Pack terms = weigh(c.p, c.gap);
+    sum.add(terms + c.excess);
+    if (third_sweep) {
+      beside_peak.add(where(c.is_peak, 0.0f, terms));
+    } else if (row.params->inputs_grad) {
       row.set_inputs_grad(step, c.excess * cotangent);
     }
   }
   const float loss = row.total(sum);
   row.set_loss(loss < 0.0f ? 0.0f : loss);
+  if (!third_sweep) {
+    return;
+  }
 
-  for (Step step = row.sweep(third_sweep); step.more(); step.next()) {
+  const float others = row.total(beside_peak);
+  for (Step step = row.sweep(); step.more(); step.next()) {
     const Comparison c = pair.compare(row, step);
-    row.set_targets_grad(step, weigh(c.p, c.gap - loss) * cotangent);
+    Pack lead = c.gap - loss;
+    if (p.rest < 1.0f) { // A confident peak's gap is nearly the loss itself.
+      lead = where(c.is_peak, c.gap * (p.rest / p.sum()) - others, lead);
+    }
+    row.set_targets_grad(step, weigh(c.p, lead) * cotangent);
     if (row.params->inputs_grad) {
       row.set_inputs_grad(step, c.excess * cotangent);
     }

@@ -52,6 +52,10 @@ def test_close_distributions(back_end, space, reduction):
     judge_kl_div(back_end, in_space(logits, space), in_space(nearby, space), space, reduction)
 
 
+def test_flat_distributions(back_end):
+    judge_kl_div(back_end, normal((1, 20000), 0.01), normal((1, 20000), 0.3, seed=1), "logits")
+
+
 def test_equal_logits_give_exact_zeros(device):
     logits = normal((3, 1000))
     loss, grads = mx.vjp(
@@ -65,8 +69,9 @@ def test_logits_may_differ_by_an_offset(back_end):
     judge_kl_div(back_end, inputs + 1e4, targets - 300, "logits")
 
 
-def test_two_confident_rows_keep_their_digits(back_end):
-    judge_kl_div(back_end, mx.array([[12.0, 0, 1]]), mx.array([[15.0, 1, 0]]), "logits")
+@pytest.mark.parametrize("inputs", [[12.0, 0, 1], [0.0, 9, 1]], ids=["agreeing", "disagreeing"])
+def test_confident_rows_keep_their_digits(back_end, inputs):
+    judge_kl_div(back_end, mx.array([inputs]), mx.array([[15.0, 1, 0]]), "logits")
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

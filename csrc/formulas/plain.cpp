@@ -95,33 +95,28 @@ array Rows::log_ratio(const array& a, const array& b, double offset) const {
   return mx::add(rough, mx::stop_gradient(correction, s_), s_);
 }
 
-// Marks one largest element of each row, narrowing down axis by axis.
-array Rows::first_maximum(const array& x) const {
-  const std::vector<int> axes = last_axes(axes_, x.ndim());
-  array marked = mx::equal(x, mx::max(x, axes, true, s_), s_);
-  for (auto axis = axes.begin(); axis != axes.end(); ++axis) {
-    const array holds =
-        mx::any(marked, std::vector<int>(axis + 1, axes.end()), true, s_);
-    const array earlier =
-        mx::cumsum(mx::astype(holds, mx::int32, s_), *axis, false, false, s_);
-    marked = mx::logical_and(marked, mx::equal(earlier, array(0), s_), s_);
-  }
-  return mx::stop_gradient(marked, s_);
-}
-
 Rows::Softmax Rows::softmax(const array& x) const {
   if (x.size() == 0) { // MLX takes no maximum of an empty array.
     return {x, total(x)};
   }
-  // The peak's own terms are constants, so its gradient comes out as minus the
-  // sum of the others', with no `p - 1` to round away.
-  const array is_peak = first_maximum(x);
-  const array peak = total(mx::where(is_peak, x, number(0), s_));
-  const array shifted = fill(mx::subtract(x, spread(peak, x), s_), is_peak, 0);
-  const array rest = total(fill(mx::exp(shifted, s_), is_peak, 0));
-  const array nan_if_infinite =
-      mx::stop_gradient(mx::subtract(peak, peak, s_), s_);
-  return {shifted, mx::add(rest, nan_if_infinite, s_)};
+  const array peak = mx::max(x, last_axes(axes_, x.ndim()), true, s_);
+  const array z = mx::subtract(x, mx::stop_gradient(peak, s_), s_);
+
+  // Where the peak holds over half the probability, its own terms are made
+  // constants. Its gradient then comes out as minus the sum of the others',
+  // with no `p - 1` to round away. Elsewhere that sum would only gather errors.
+  const array confident =
+      mx::stop_gradient(mx::less(total(mx::exp(z, s_)), number(2), s_), s_);
+  const array is_peak = mx::stop_gradient(
+      mx::logical_and(
+          mx::equal(z, number(0), s_),
+          mx::expand_dims(confident, last_axes(axes_, x.ndim()), s_),
+          s_),
+      s_);
+  const array at_peak = spread(total(mx::where(is_peak, z, number(0), s_)), z);
+  const array shifted = fill(mx::subtract(z, at_peak, s_), is_peak, 0);
+  const array sum = total(fill(mx::exp(shifted, s_), is_peak, 0));
+  return {shifted, mx::subtract(sum, fill(number(1), confident, 0), s_)};
 }
 
 array Rows::probs(const Softmax& softmax) const {

@@ -56,8 +56,6 @@ class Rows {
   int axes_;
   mx::Dtype dtype_;
   mx::Stream s_;
-
-  mx::array first_maximum(const mx::array& x) const;
 };
 
 } // namespace mlx_losses::plain
