@@ -44,8 +44,12 @@ CLANG = [
 ]
 
 
-def without_attributes(source):
-    return re.sub(r"\[\[.*?\]\]", "", source)
+def as_cpp(source, allocator):
+    """Without attributes, and with the kernel's threadgroup array from `allocator(count)`."""
+    helpers, kernel = source.split("[[kernel]]")
+    array = r"threadgroup float (\w+)\[(.*?)\];"
+    kernel = re.sub(array, rf"threadgroup float* \1 = {allocator}(\2);", kernel, count=1)
+    return helpers + re.sub(r"\[\[.*?\]\]", "", kernel)
 
 
 def kernel_parameters(source):
@@ -59,10 +63,9 @@ def kernel_parameters(source):
 def _signature_faults(source):
     parameters = kernel_parameters(source)
     for type, name, attribute, index in parameters:
-        spaces = {"buffer": r"\b(device|constant)\b.*[*&]", "threadgroup": r"\bthreadgroup\b.*\*"}
-        if attribute in spaces and not re.search(spaces[attribute], type):
+        if attribute == "buffer" and not re.search(r"\b(device|constant)\b.*[*&]", type):
             yield f"{name} is passed by value or in the wrong address space"
-        elif attribute not in POSITIONS | spaces.keys():
+        elif attribute not in POSITIONS | {"buffer"}:
             yield f"{name} has no known attribute"
         elif attribute == "buffer" and int(index) >= MAX_BUFFERS:
             yield f"{name} is past the last buffer index"
@@ -79,9 +82,8 @@ def _text_faults(source):
     code = re.sub(r"//.*", "", source)
     if match := re.search(r"\b(double|std|goto|virtual|new|throw)\b|\bif constexpr\b", code):
         yield f"Metal 3.1 lacks {match[0]}"
-    # The launcher hands over all of it, and only a kernel could declare any.
-    if re.search(r"\bthreadgroup\s+[\w:]+\s+\w+\s*[\[;=]", code):
-        yield "a threadgroup variable is declared"
+    if re.search(r"\bthreadgroup\s+[\w:]+\s+\w+\s*[\[;=]", code.split("[[kernel]]")[0]):
+        yield "a threadgroup variable is declared outside the kernel"
 
 
 def _nodes(node, function=None):
@@ -125,7 +127,8 @@ def _json_documents(text):
 
 def faults(source):
     found = [*_signature_faults(source), *_text_faults(source)]
-    done = subprocess.run(CLANG, input=without_attributes(source), text=True, capture_output=True)
+    code = as_cpp(source, "threadgroup_floats")
+    done = subprocess.run(CLANG, input=code, text=True, capture_output=True)
     if done.returncode:
         return [*found, done.stderr]
     return [*found, *_tree_faults(_json_documents(done.stdout))]

@@ -86,6 +86,8 @@ BARRIERS = range(MUTATED.metal_source().count(" barrier();"))
     [
         *(("thread", without(" barrier();", number), "data race") for number in BARRIERS),
         ("thread", without("round = 1 - round;", 0), "data race"),
+        ("address and undefined", lambda s: s.replace("Floats = 64", "Floats = 32"), "overflow"),
+        (None, lambda s: s.replace("Floats = 64", "Floats = 8193"), "too much threadgroup memory"),
         ("address and undefined", without("&& i < end", 0), "heap-buffer-overflow"),
         ("address and undefined", without("(aligned || !kAlignsPacks) &&", 0), "misaligned"),
     ],

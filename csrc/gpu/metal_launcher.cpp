@@ -27,7 +27,6 @@ void launch(Launch launch, mx::Stream stream) {
 
   auto& encoder = mx::metal::get_command_encoder(stream);
   encoder.set_compute_pipeline_state(pipeline);
-  encoder.set_threadgroup_memory_length(kScratchFloats * sizeof(float), 0);
   for (; params.stage < params.stages; ++params.stage) {
     // Binding is also how MLX learns that a stage must wait for the last one.
     for (int slot = 0; slot < kSlots; ++slot) {

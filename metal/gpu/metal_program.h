@@ -14,9 +14,9 @@
     device losses::LOSS_TARGET* targets_grad [[buffer(5)]],
     device float* partials [[buffer(6)]],
     const constant losses::Params& params [[buffer(7)]],
-    threadgroup float* scratch [[threadgroup(0)]],
     uint3 group [[threadgroup_position_in_grid]],
     uint3 position [[thread_position_in_threadgroup]]) {
+  threadgroup float scratch[losses::kScratchFloats];
   const losses::Buffers buffers{
       inputs, targets, cotangent, loss, inputs_grad, targets_grad, partials};
   losses::run(&params, buffers, scratch, group.x, group.y, position.x);

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
-from metal_rules import kernel_parameters, without_attributes
+from metal_rules import as_cpp, kernel_parameters
 from toolchain import MLX, ROOT, ZIG, cached, compile_all, link, need
 
 from mlx_losses import _core
@@ -33,7 +33,6 @@ def _argument(parameter):
         return f"arguments.bytes<{parameter.type[:-1]}>({parameter.index})"
     return {
         "buffer": f"arguments.buffer({parameter.index})",
-        "threadgroup": "at.threadgroup_memory",
         "threadgroup_position_in_grid": "uint3{at.group_x, at.group_y, 0}",
         "thread_position_in_threadgroup": "uint3{at.in_group, 0, 0}",
     }[parameter.attribute]
@@ -43,7 +42,7 @@ def _registration(name, source):
     arguments = ", ".join(map(_argument, kernel_parameters(source)))
     return f"""
         namespace {name} {{
-        {without_attributes(source)}
+        {as_cpp(source, "emulator::threadgroup_floats")}
         const auto entry = emulator::entries()["{name}"] =
             [](const emulator::Arguments& arguments, const emulator::Thread& at) {{
               run_loss({arguments});

@@ -67,13 +67,6 @@ void CommandEncoder::set_compute_pipeline_state(
   library_ = pipeline->library;
 }
 
-void CommandEncoder::set_threadgroup_memory_length(size_t bytes, int index) {
-  demand(
-      index == 0 && bytes % 16 == 0 && bytes <= emulator::kMaxThreadgroupBytes,
-      "bad threadgroup memory");
-  threadgroup_bytes_ = bytes;
-}
-
 void CommandEncoder::bind(Binding binding, int index) {
   demand(index < emulator::kMaxBuffers, "too many buffers");
   demand(binding.size > 0, "an empty array has no buffer");
@@ -106,7 +99,6 @@ void CommandEncoder::dispatch_threadgroups(MTL::Size grid, MTL::Size group) {
       unsigned(grid.width),
       unsigned(grid.height),
       unsigned(group.width),
-      threadgroup_bytes_,
       0,
       {},
       {}};

@@ -2,6 +2,7 @@
 
 #include "tests/emulator/gpu.h"
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -14,6 +15,15 @@ std::map<std::string, Entry>& entries() {
   return all;
 }
 
+// Its end is the array's end, where ASan stands guard.
+static std::vector<float> threadgroup_memory(
+    kMaxThreadgroupBytes / sizeof(float));
+
+float* threadgroup_floats(size_t count) {
+  require(count <= threadgroup_memory.size(), "too much threadgroup memory");
+  return threadgroup_memory.data() + (threadgroup_memory.size() - count);
+}
+
 static void run(const Arguments& arguments) {
   static unsigned seed = 0;
   const Dispatch& dispatch = arguments.dispatch;
@@ -24,16 +34,11 @@ static void run(const Arguments& arguments) {
     // A GPU keeps no order among threadgroups, and clears no memory for them.
     // NaN spoils a sum, and a huge number a maximum.
     const unsigned group = backwards ? groups - 1 - i : i;
-    std::vector<float> memory(
-        dispatch.threadgroup_bytes / sizeof(float),
-        (seed + i) % 2 ? NAN : 1e38f);
+    std::ranges::fill(threadgroup_memory, (seed + i) % 2 ? NAN : 1e38f);
     run_threadgroup(dispatch.threads, seed + i, [&](unsigned position) {
       entry(
           arguments,
-          {group % dispatch.width,
-           group / dispatch.width,
-           position,
-           {memory.data()}});
+          {group % dispatch.width, group / dispatch.width, position});
     });
   }
 }

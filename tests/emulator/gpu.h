@@ -10,10 +10,12 @@ namespace emulator {
 
 struct Thread {
   unsigned group_x, group_y, in_group;
-  Arguments::Pointer threadgroup_memory;
 };
 
 using Entry = void (*)(const Arguments&, const Thread&);
+
+// The running threadgroup's one array.
+float* threadgroup_floats(size_t count);
 
 // By the name of the library.
 std::map<std::string, Entry>& entries();

@@ -39,7 +39,6 @@ struct Device {
 class CommandEncoder {
  public:
   void set_compute_pipeline_state(MTL::ComputePipelineState* pipeline);
-  void set_threadgroup_memory_length(size_t bytes, int index);
   void set_input_array(const array& input, int index);
   void set_output_array(array& output, int index);
   void add_temporary(array temporary);
@@ -59,7 +58,6 @@ class CommandEncoder {
   };
 
   std::string library_;
-  size_t threadgroup_bytes_ = 0;
   std::map<int, Binding> bindings_;
 
   void bind(Binding binding, int index);
