@@ -24,12 +24,13 @@ struct Launch {
     return arrays[slot] && !arrays[slot]->data_shared_ptr();
   }
 
-  void allocate() {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (needs_memory(slot)) {
-        arrays[slot]->set_data(mx::allocator::malloc(arrays[slot]->nbytes()));
-      }
+  // From MLX's common allocator. False if the slot needs nothing.
+  bool allocate(int slot) {
+    if (!needs_memory(slot)) {
+      return false;
     }
+    arrays[slot]->set_data(mx::allocator::malloc(arrays[slot]->nbytes()));
+    return true;
   }
 };
 

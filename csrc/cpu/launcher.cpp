@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include "csrc/cpu/instruction_sets.h"
 #include "csrc/cpu/threads.h"
 #include "csrc/launch.h"
@@ -24,6 +26,20 @@ Type type_of(mx::Dtype dtype) {
   }
 }
 
+// A large gradient is often new memory, whose page faults would take several
+// times as long as the kernel. macOS has no such hint.
+void ask_for_huge_pages([[maybe_unused]] mx::array& array) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(array.data<void>());
+  const std::uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const std::uintptr_t end = (start + array.nbytes()) / kHugePage * kHugePage;
+  if (first < end) {
+    madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 Buffers buffers_of(Launch& launch) {
   auto data = [&](Slot slot) {
     auto& array = launch.arrays[slot];
@@ -44,7 +60,11 @@ Buffers buffers_of(Launch& launch) {
 } // namespace
 
 void launch(Launch launch, mx::Stream stream) {
-  launch.allocate();
+  for (int slot = 0; slot < kSlots; ++slot) {
+    if (launch.allocate(slot)) {
+      ask_for_huge_pages(*launch.arrays[slot]);
+    }
+  }
   auto& encoder = mx::cpu::get_command_encoder(stream);
   if (launch.arrays[kPartials]) {
     encoder.add_temporary(*launch.arrays[kPartials]);

@@ -23,7 +23,9 @@ void launch(Launch launch, mx::Stream stream) {
   Params& params = launch.params;
   const Grid grid =
       plan_grid(params, pipeline->maxTotalThreadsPerThreadgroup());
-  launch.allocate();
+  for (int slot = 0; slot < kSlots; ++slot) {
+    launch.allocate(slot);
+  }
 
   auto& encoder = mx::metal::get_command_encoder(stream);
   encoder.set_compute_pipeline_state(pipeline);

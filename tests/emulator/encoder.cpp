@@ -165,8 +165,7 @@ void launch_emulated(mlx_losses::Launch launch, mlx::core::Stream stream) {
   mlx::core::synchronize(stream);
   // A recycled buffer may still hold the right answer.
   for (int slot = 0; slot < mlx_losses::kSlots; ++slot) {
-    if (auto& array = launch.arrays[slot]; launch.needs_memory(slot)) {
-      array->set_data(mlx::core::allocator::malloc(array->nbytes()));
+    if (auto& array = launch.arrays[slot]; launch.allocate(slot)) {
       std::memset(array->data<void>(), 0xff, array->nbytes());
     }
   }
