@@ -31,18 +31,17 @@ namespace {
 // 128 registers.
 constexpr int kThreadLimit = 512;
 
-// Runs a kernel that `fast::cuda_kernel` made, and returns its one output.
+// Runs a kernel that `fast::cuda_kernel` made, and returns its output bytes.
 mx::array run_now(
     const mx::fast::CustomKernelFunction& kernel,
     const std::vector<mx::array>& inputs,
     const mx::Shape& shape,
-    mx::Dtype dtype,
     Grid grid,
     mx::Stream stream) {
   auto outputs = kernel(
       inputs,
       {shape},
-      {dtype},
+      {mx::uint8},
       {grid.width * grid.threads, grid.height, 1},
       {grid.threads, 1, 1},
       {},
@@ -60,8 +59,7 @@ void allocate(mx::array& array, mx::Stream stream) {
       mx::fast::cuda_kernel("mlx_losses_allocate", {}, {"bytes"}, "");
   mx::Shape shape = array.shape();
   shape.push_back(array.itemsize());
-  const mx::array bytes =
-      run_now(nothing, {}, shape, mx::uint8, {1, 1, 1}, stream);
+  const mx::array bytes = run_now(nothing, {}, shape, {1, 1, 1}, stream);
   array.copy_shared_buffer(
       bytes, array.strides(), {true, true, array.ndim() <= 1}, array.size());
 }
@@ -113,8 +111,7 @@ void launch(Launch launch, mx::Stream stream) {
       }
     }
     arguments.push_back(scalars);
-    const mx::array unused =
-        run_now(kernel, arguments, {1}, mx::uint8, grid, stream);
+    const mx::array unused = run_now(kernel, arguments, {1}, grid, stream);
     // MLX keeps the operands alive until the kernel is done, but not these.
     encoder.add_completed_handler(
         [scalars, unused, partials = launch.arrays[kPartials]] {});
