@@ -11,6 +11,7 @@ import numpy as np
 from mlx.nn import losses
 
 from .. import _accuracy, cross_entropy, kl_div
+from .._arguments import type_name
 from . import machine, measure
 
 Loss = Callable[[mx.array, mx.array], mx.array]
@@ -113,7 +114,7 @@ def run(case: Case) -> Figures:
     return Figures(
         case.name,
         case.shape,
-        str(case.dtype).removeprefix("mlx.core."),
+        type_name(logits),
         time * 1e3,
         copy * 1e3,
         stock_time * 1e3,
