@@ -1,15 +1,14 @@
 """Compiles the CUDA form of the kernels with NVRTC, as MLX does, and needs no GPU for it."""
 
 import ctypes
+import platform
 import re
-import sys
-import zipfile
 from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from toolchain import cached, linux_only, run
+from toolchain import linux_only, mlx_back_end, run
 
 from mlx_losses import _core
 
@@ -81,25 +80,11 @@ def test_variant_compiles_and_fits_in_registers(name):
 
 
 def test_mlx_for_cuda_exports_every_symbol_that_we_use():
-    def make(folder):
-        run(
-            sys.executable,
-            "-m",
-            "pip",
-            "download",
-            "--no-deps",
-            "-d",
-            folder,
-            f"mlx-cuda-12=={mx.__version__}",
-        )
-        (path,) = folder.glob("*.whl")
-        zipfile.ZipFile(path).extract("mlx/lib/libmlx.so", folder)
-        path.unlink()
-
     def names(path, *options):
         return {line.split()[-1] for line in run("nm", "-D", *options, path).splitlines()}
 
-    library = cached(("mlx-cuda-12", mx.__version__), make) / "mlx/lib/libmlx.so"
+    wheel = mlx_back_end("mlx-cuda-12", f"manylinux_2_35_{platform.machine()}")
+    library = wheel / "lib/libmlx.so"
     needed = {name for name in names(_core.__file__, "--undefined-only") if "3mlx4core" in name}
     assert any("2cu14CommandEncoder" in name for name in needed)
     assert needed - names(library, "--defined-only") == set()

@@ -6,12 +6,11 @@ import re
 import shlex
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from toolchain import ROOT, ZIG, cached, in_parallel, linux_only, run
+from toolchain import ROOT, ZIG, in_parallel, linux_only, mlx_back_end, run
 
 from mlx_losses import _core
 
@@ -27,16 +26,7 @@ SDK_STUBS = {
 
 
 def mlx_for_macos(version):
-    def make(folder):
-        wheel = f"mlx-metal=={mx.__version__}"
-        platform = f"--platform=macosx_{version}_0_arm64"
-        run(sys.executable, "-m", "pip", "download", "--no-deps", platform, "-d", folder, wheel)
-        (path,) = folder.glob(f"*macosx_{version}_0*.whl")
-        with zipfile.ZipFile(path) as archive:
-            archive.extractall(folder, [n for n in archive.namelist() if "metallib" not in n])
-        path.unlink()
-
-    return cached(("mlx-metal", mx.__version__, version), make) / "mlx"
+    return mlx_back_end("mlx-metal", f"macosx_{version}_0_arm64")
 
 
 def read_binary(path):

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -81,6 +82,20 @@ def compile_all(sources, flags, compiler=CXX):
 
 def link(objects, flags, compiler=CXX):
     return cached((objects, flags), lambda path: run(*compiler, *objects, *flags, "-o", path))
+
+
+def mlx_back_end(package, platform):
+    """The `mlx` folder of another back end's wheel, at the installed version."""
+
+    def make(folder):
+        options = ["--no-deps", f"--platform={platform}", "-d", folder]
+        run(sys.executable, "-m", "pip", "download", *options, f"{package}=={mx.__version__}")
+        (path,) = folder.glob(f"*{platform}*.whl")
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(folder, [n for n in archive.namelist() if "metallib" not in n])
+        path.unlink()
+
+    return cached((package, mx.__version__, platform), make) / "mlx"
 
 
 def lacks(what):
