@@ -42,8 +42,9 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/cpu/launcher.cpp
   csrc/cpu/threads.cpp
   csrc/formulas/cross_entropy.cpp
-  csrc/formulas/kl_div.cpp
+  csrc/formulas/divergences.cpp
   csrc/formulas/plain.cpp
+  csrc/formulas/token_stats.cpp
   csrc/gpu/source.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE mlx settings Threads::Threads)

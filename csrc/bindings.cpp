@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -22,37 +23,31 @@ using namespace nb::literals;
 using mx::array;
 
 void bind_losses(nb::module_& m) {
-  m.def(
-      "apply",
-      [](const std::string& name,
-         const array& inputs,
-         const array& targets,
-         mx::Stream stream,
-         bool plain,
-         int row_axes,
-         double label_smoothing,
-         double eps) {
-        return apply(
-            name,
-            inputs,
-            targets,
-            {row_axes, label_smoothing, eps},
-            plain,
-            stream);
-      },
-      "name"_a,
-      "inputs"_a,
-      "targets"_a,
-      "stream"_a,
-      "plain"_a,
-      "row_axes"_a = 1,
-      "label_smoothing"_a = 0.0,
-      "eps"_a = 0.0);
+  nb::enum_<Space>(m, "Space")
+      .value("logits", kLogits)
+      .value("log_probs", kLogProbs)
+      .value("probs", kProbs);
+  nb::class_<Side>(m, "Side").def(
+      nb::init<Space, double, double>(),
+      "space"_a = kLogits,
+      "scale"_a = 1.0,
+      "cap"_a = 0.0);
+  nb::class_<Options>(m, "Options")
+      .def(
+          nb::init<int, Side, Side, double, double, double, double>(),
+          "row_axes"_a = 1,
+          "inputs"_a = Side{},
+          "targets"_a = Side{},
+          "label_smoothing"_a = 0.0,
+          "z_loss"_a = 0.0,
+          "eps"_a = 0.0,
+          "beta"_a = 0.5);
+  m.def("apply", mlx_losses::apply);
   m.def("total", [](const array& x, mx::Stream s) {
-    return plain::total(x, x.ndim(), s);
+    return plain::total({x, s}, x.ndim()).array;
   });
-  m.def("count", [](const array& x, mx::Stream s) {
-    return plain::count(x, x.ndim(), x.dtype(), s);
+  m.def("count", [](const array& x, mx::Dtype dtype, mx::Stream s) {
+    return plain::count({x, s}, x.ndim(), dtype).array;
   });
   m.def(
       "to_stream",
@@ -77,6 +72,8 @@ void bind_inspection(nb::module_& m) {
       .def_ro("kernel", &gpu::Variant::kernel)
       .def_ro("input_type", &gpu::Variant::input_type)
       .def_ro("target_type", &gpu::Variant::target_type)
+      .def_ro("lean", &gpu::Variant::lean)
+      .def("cuda_thread_limit", &gpu::Variant::cuda_thread_limit)
       .def("name", &gpu::Variant::name)
       .def("metal_source", &gpu::Variant::metal_source)
       .def("cuda_header", &gpu::Variant::cuda_header)

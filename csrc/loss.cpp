@@ -1,9 +1,7 @@
 #include "csrc/loss.h"
 
 #include "csrc/formulas/formulas.h"
-#include "csrc/params.h"
 #include "csrc/primitive.h"
-#include "mlx/ops.h"
 
 namespace mlx_losses {
 namespace {
@@ -11,14 +9,18 @@ namespace {
 struct Entry {
   const char* name;
   Formula* formula;
-  std::optional<Targets> kernel;
+  std::optional<Form> kernel;
 };
 
-#define WITH_KERNEL(name, targets) {#name, plain::name, targets},
+#define WITH_KERNEL(name, form) {#name, plain::name, form},
+#define WITHOUT_KERNEL(name) {#name, plain::name, std::nullopt}
 
 constexpr Entry kLosses[] = {
-    {"soft_cross_entropy", plain::soft_cross_entropy, std::nullopt},
-    {"kl_logits_elementwise", plain::kl_logits_elementwise, std::nullopt},
+    WITHOUT_KERNEL(kl_mixed_elementwise),
+    WITHOUT_KERNEL(kl_logits_elementwise),
+    WITHOUT_KERNEL(js_logits_elementwise),
+    WITHOUT_KERNEL(js_given),
+    WITHOUT_KERNEL(js_given_elementwise),
     FOR_EACH_KERNEL(WITH_KERNEL)};
 
 const Entry& find(std::string_view name) {
@@ -32,28 +34,38 @@ const Entry& find(std::string_view name) {
 
 } // namespace
 
+mx::array Loss::in_plain_ops(const Arrays& operands, mx::Stream stream) const {
+  return formula(plain::Rows(operands, options, stream)).array;
+}
+
 mx::array apply(
     std::string_view name,
-    const mx::array& inputs,
-    mx::array targets,
+    Arrays operands,
     const Options& options,
     bool plain,
     mx::Stream stream) {
   const Entry& entry = find(name);
-  Loss loss{entry.name, entry.formula, options};
-  if (entry.kernel == kElements) {
+  Loss loss{entry.name, entry.kernel.value_or(kRows), entry.formula, options};
+  if (loss.form == kElements) {
     loss.options.row_axes = 0;
-  } else if (entry.kernel == kLabels) {
-    // Labels may descend from what is differentiated, as through an argmax.
-    targets = mx::stop_gradient(targets, stream);
+  }
+  // Labels and class weights may descend from what is differentiated, as
+  // through an argmax.
+  const size_t differentiable = takes_labels(loss.form) ? 1 : 2;
+  for (size_t i = differentiable; i < operands.size(); ++i) {
+    operands[i] = mx::stop_gradient(operands[i], stream);
   }
   const bool fits_kernel = entry.kernel &&
-      (entry.kernel == kElements || options.row_axes > 0) &&
-      inputs.dtype() != mx::float64 && targets.dtype() != mx::float64;
+      (loss.form == kElements || options.row_axes > 0) &&
+      operands[kInputs].dtype() != mx::float64 &&
+      operands[kTargets].dtype() != mx::float64;
   if (plain || !fits_kernel) {
-    return loss.formula(inputs, targets, loss.options, stream);
+    return loss.in_plain_ops(operands, stream);
   }
-  return FusedLoss::make(loss, {inputs, targets}, {}, stream)[0];
+  if (operands.size() > kClassWeights) {
+    operands.back() = mx::astype(operands.back(), mx::float32, stream);
+  }
+  return FusedLoss::make(loss, std::move(operands), {}, stream)[0];
 }
 
 } // namespace mlx_losses

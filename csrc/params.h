@@ -15,8 +15,9 @@ using std::int64_t;
 enum Slot {
   kInputs, // (rows, classes)
   kTargets, // (rows, classes), or int64 labels (rows)
+  kClassWeights, // float32 (classes)
   kCotangent, // float32, like the loss
-  kLoss, // float32 (rows), or like the inputs if element-wise
+  kLoss, // float32, in the shape that the kernel's Form gives
   kInputsGrad,
   kTargetsGrad,
   kPartials, // float32 (rows, kMaxPartials, parts), for cut rows

@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "csrc/fusion.h"
-#include "csrc/launch.h"
 #include "csrc/plan.h"
 #include "mlx/ops.h"
 #include "mlx/utils.h"
@@ -17,12 +16,23 @@ namespace {
 
 std::atomic<int> loss_only_count, with_gradients_count, in_place_count;
 
-Params plan(const Options& options, const mx::array& inputs, int64_t results) {
-  Params params = options.row_axes == 0
+Params plan(const Loss& loss, const mx::array& inputs, int64_t results) {
+  const int64_t rows = results / (loss.form == kLabelsToStats ? kStatCount : 1);
+  Params params = loss.form == kElements
       ? plan_rows(1, results, true)
-      : plan_rows(results, inputs.size() / results, false);
+      : plan_rows(rows, inputs.size() / rows, false);
+  const Options& options = loss.options;
+  params.inputs_space = options.inputs.space;
+  params.targets_space = options.targets.space;
+  params.inputs_gain = options.inputs.gain();
+  params.inputs_squeeze = options.inputs.squeeze();
+  params.targets_gain = options.targets.gain();
+  params.targets_squeeze = options.targets.squeeze();
   params.label_smoothing = options.label_smoothing;
+  params.z_loss = options.z_loss;
   params.eps = options.eps;
+  params.beta = options.beta;
+  params.one_minus_beta = 1 - options.beta;
   return params;
 }
 
@@ -32,12 +42,11 @@ bool is_aligned(const mx::array& array) {
       (array.offset() % 16 == 0 && array.data_shared_ptr()->is_owned());
 }
 
-// Nothing if there is nothing to compute.
-std::optional<Launch> prepare(
-    const Loss& loss,
-    const std::vector<int>& wanted,
+} // namespace
+
+std::optional<Launch> FusedLoss::prepare(
     const Arrays& operands,
-    Arrays& outputs) {
+    Arrays& outputs) const {
   for (auto& output : outputs) {
     if (output.size() == 0) {
       output.set_data(mx::allocator::malloc(0));
@@ -47,32 +56,37 @@ std::optional<Launch> prepare(
     return std::nullopt;
   }
 
-  Params params = plan(loss.options, operands[0], outputs[0].size());
+  Launch launch{
+      loss_.name,
+      operands[kInputs].dtype(),
+      operands[kTargets].dtype(),
+      plan(loss_, operands[kInputs], outputs[0].size()),
+      {}};
+  Params& params = launch.params;
   params.aligned = std::all_of(operands.begin(), operands.end(), is_aligned);
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    const bool in_place = fusion::is_donatable(operands, wanted[i], outputs);
+  for (size_t i = 0; i < wanted_.size(); ++i) {
+    const bool in_place = fusion::is_donatable(operands, wanted_[i], outputs);
     if (in_place) {
-      outputs[i + 1].copy_shared_buffer(operands[wanted[i]]);
+      outputs[i + 1].copy_shared_buffer(operands[wanted_[i]]);
       ++in_place_count;
     }
-    (wanted[i] == kInputs ? params.inputs_grad : params.targets_grad) =
+    (wanted_[i] == kInputs ? params.inputs_grad : params.targets_grad) =
         in_place ? kInPlace : kNewBuffer;
   }
-  ++(wanted.empty() ? loss_only_count : with_gradients_count);
+  ++(wanted_.empty() ? loss_only_count : with_gradients_count);
 
-  Launch launch{
-      loss.name, operands[0].dtype(), operands[1].dtype(), params, {}};
   auto bind = [&](int slot, const mx::array& array) {
     if (array.size() > 0) {
       launch.arrays[slot] = array;
     }
   };
   for (size_t i = 0; i < operands.size(); ++i) {
-    bind(kInputs + i, operands[i]);
+    bind(slot_of(i, operands), operands[i]);
   }
+  params.has_class_weights = launch.arrays[kClassWeights].has_value();
   bind(kLoss, outputs[0]);
-  for (size_t i = 0; i < wanted.size(); ++i) {
-    bind(kInputsGrad + wanted[i], outputs[i + 1]);
+  for (size_t i = 0; i < wanted_.size(); ++i) {
+    bind(kInputsGrad + wanted_[i], outputs[i + 1]);
   }
   if (params.stages > 1) {
     const mx::Shape shape{int(params.rows), kMaxPartials, params.parts};
@@ -80,8 +94,6 @@ std::optional<Launch> prepare(
   }
   return launch;
 }
-
-} // namespace
 
 Arrays FusedLoss::make(
     const Loss& loss,
@@ -106,28 +118,33 @@ Arrays FusedLoss::make(
 std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
   const mx::Shape& whole = operands[0].shape();
   const mx::Shape rows(whole.begin(), whole.end() - loss_.options.row_axes);
-  const bool labels = operands[1].dtype() == mx::int64;
+  mx::Shape result = rows;
+  if (loss_.form == kLabelsToStats) {
+    result.push_back(kStatCount);
+  }
   for (size_t i = 1; i < operands.size(); ++i) {
-    const mx::Shape& expected = i == kTargets && !labels ? whole : rows;
+    const Slot slot = slot_of(i, operands);
+    const auto [name, expected] = slot == kTargets
+        ? std::pair{"targets", takes_labels(loss_.form) ? rows : whole}
+        : slot == kCotangent
+        ? std::pair{"a cotangent", result}
+        : std::pair{"class_weights", mx::Shape{whole.back()}};
     if (operands[i].shape() != expected) {
       std::ostringstream message;
       mx::operator<<(
           message << "[" << loss_.name << "] Inputs of shape ", whole);
-      mx::operator<<(
-          message << " need " << (i == kTargets ? "targets" : "a cotangent")
-                  << " of shape ",
-          expected);
+      mx::operator<<(message << " need " << name << " of shape ", expected);
       mx::operator<<(message << ", not ", operands[i].shape()) << ".";
       throw std::invalid_argument(message.str());
     }
   }
-  std::vector<mx::Shape> shapes{rows};
+  std::vector<mx::Shape> shapes{result};
   shapes.insert(shapes.end(), wanted_.size(), whole);
   return shapes;
 }
 
 void FusedLoss::eval_cpu(const Arrays& operands, Arrays& outputs) {
-  if (auto launch = prepare(loss_, wanted_, operands, outputs)) {
+  if (auto launch = prepare(operands, outputs)) {
     run(std::move(*launch), stream());
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "csrc/launch.h"
 #include "csrc/loss.h"
 #include "mlx/primitives.h"
 
@@ -7,8 +8,8 @@ namespace mlx_losses {
 
 // The one primitive behind every kernel.
 //
-//   without gradients: (inputs, targets) -> (loss)
-//   with them: (inputs, targets, cotangent) -> (loss, gradients...)
+//   without gradients: (the loss's operands...) -> (loss)
+//   with them: (the loss's operands..., cotangent) -> (loss, gradients...)
 //
 // It has no `is_equivalent`: compile's merging of twin nodes corrupts its tape
 // when a merged node's sibling is an output.
@@ -51,6 +52,19 @@ class FusedLoss : public mx::Primitive {
  private:
   Loss loss_;
   std::vector<int> wanted_;
+
+  // Which buffer of a launch an operand is.
+  Slot slot_of(size_t operand, const Arrays& operands) const {
+    const bool is_cotangent =
+        !wanted_.empty() && operand == operands.size() - 1;
+    return is_cotangent ? kCotangent : Slot(operand);
+  }
+
+  // Nothing if there is nothing to compute.
+  std::optional<Launch> prepare(const Arrays& operands, Arrays& outputs) const;
+
+  // The same outputs, from plain ops.
+  Arrays in_plain_ops(const Arrays& operands);
 
   Arrays first_derivatives(
       const Arrays& operands,

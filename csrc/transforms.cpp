@@ -4,7 +4,6 @@
 #include "mlx/transforms.h"
 
 #include "csrc/fusion.h"
-#include "csrc/params.h"
 #include "csrc/primitive.h"
 #include "mlx/ops.h"
 
@@ -29,27 +28,21 @@ Arrays replace(
   return arrays;
 }
 
-// What the primitive computes, in plain ops.
-Arrays plain_outputs(
-    const Loss& loss,
-    const std::vector<int>& wanted,
-    const Arrays& operands,
-    mx::Stream stream) {
-  auto formula = [&](const Arrays& moving) {
-    const Arrays all = replace(operands, wanted, moving);
-    return Arrays{
-        loss.formula(all[kInputs], all[kTargets], loss.options, stream)};
-  };
-  if (wanted.empty()) {
-    return formula({});
+} // namespace
+
+Arrays FusedLoss::in_plain_ops(const Arrays& operands) {
+  if (wanted_.empty()) {
+    return {loss_.in_plain_ops(operands, stream())};
   }
+  const Arrays own(operands.begin(), operands.end() - 1);
+  auto formula = [&](const Arrays& moving) {
+    return Arrays{loss_.in_plain_ops(replace(own, wanted_, moving), stream())};
+  };
   auto [outputs, gradients] =
-      mx::vjp(formula, pick(operands, wanted), {operands[kCotangent]});
+      mx::vjp(formula, pick(own, wanted_), {operands.back()});
   outputs.insert(outputs.end(), gradients.begin(), gradients.end());
   return outputs;
 }
-
-} // namespace
 
 Arrays FusedLoss::vjp(
     const Arrays& operands,
@@ -70,8 +63,7 @@ Arrays FusedLoss::vjp(
     used.erase(used.begin());
   }
   auto used_outputs = [&](const Arrays& moving) {
-    const Arrays all = replace(operands, argnums, moving);
-    return pick(plain_outputs(loss_, wanted_, all, stream()), used);
+    return pick(in_plain_ops(replace(operands, argnums, moving)), used);
   };
   return mx::vjp(used_outputs, pick(operands, argnums), pick(cotangents, used))
       .second;
@@ -95,19 +87,21 @@ Arrays FusedLoss::first_derivatives(
   }
 
   // An outer pass may ask about the cotangent that an inner one appended.
-  const bool asks_for_cotangent = argnums.back() == kCotangent;
+  const bool asks_for_cotangent =
+      slot_of(argnums.back(), operands) == kCotangent;
   Arrays gradients;
   if (asks_for_cotangent) {
     argnums.pop_back();
   }
   if (!argnums.empty()) {
-    gradients = make(
-        loss_, {operands[kInputs], operands[kTargets], cotangent}, argnums, s);
+    Arrays own(operands.begin(), operands.end() - !wanted_.empty());
+    own.push_back(cotangent);
+    gradients = make(loss_, std::move(own), argnums, s);
     gradients.erase(gradients.begin());
   }
   if (asks_for_cotangent) {
     gradients.push_back(mx::zeros_like(cotangent, s));
-    fusion::divert_gradient(outputs, kCotangent, s);
+    fusion::divert_gradient(outputs, operands.size() - 1, s);
   }
   return gradients;
 }
@@ -117,8 +111,7 @@ Arrays FusedLoss::jvp(
     const Arrays& tangents,
     const std::vector<int>& argnums) {
   auto all_outputs = [&](const Arrays& moving) {
-    return plain_outputs(
-        loss_, wanted_, replace(operands, argnums, moving), stream());
+    return in_plain_ops(replace(operands, argnums, moving));
   };
   return mx::jvp(all_outputs, pick(operands, argnums), tangents).second;
 }
@@ -127,20 +120,27 @@ Arrays FusedLoss::jvp(
 std::pair<Arrays, std::vector<int>> FusedLoss::vmap(
     const Arrays& operands,
     const std::vector<int>& axes) {
+  const std::vector<int> first_axes(1 + wanted_.size(), 0);
   const size_t mapped =
       std::max_element(axes.begin(), axes.end()) - axes.begin();
   const int batch = operands[mapped].shape(axes[mapped]);
   Arrays batched;
   for (size_t i = 0; i < operands.size(); ++i) {
+    if (slot_of(i, operands) == kClassWeights) {
+      if (axes[i] >= 0) { // A kernel has one set of them.
+        auto plain = [&](const Arrays& each) { return in_plain_ops(each); };
+        return {mx::vmap(plain, axes)(operands), first_axes};
+      }
+      batched.push_back(operands[i]);
+      continue;
+    }
     mx::Shape shape = operands[i].shape();
     shape.insert(shape.begin(), batch);
     batched.push_back(
         axes[i] < 0 ? mx::broadcast_to(operands[i], shape, stream())
                     : mx::moveaxis(operands[i], axes[i], 0, stream()));
   }
-  return {
-      make(loss_, batched, wanted_, stream()),
-      std::vector<int>(1 + wanted_.size(), 0)};
+  return {make(loss_, batched, wanted_, stream()), first_axes};
 }
 
 } // namespace mlx_losses

@@ -1,64 +1,149 @@
-// Cross-entropy of logits and a class label. A negative label is ignored, and
-// one past the last class gives NaN.
+// Cross-entropy of logits, whose softmax is q, and a target t:
+//
+//   mass = class_weights * ((1 - smoothing) * t + smoothing / classes)
+//   loss = -sum(mass * log q) + z_loss * logsumexp^2
+//   gradient by scores = (sum(mass) + 2 * z_loss * logsumexp) * q - mass
+
+struct ZLoss {
+  float value;
+  float slope; // By logsumexp.
+};
+
+INLINE ZLoss z_loss_of(Softmax softmax, float factor) {
+  if (factor == 0.0f) {
+    return ZLoss{0.0f, 0.0f};
+  }
+  const float logsumexp = softmax.logsumexp();
+  return ZLoss{factor * logsumexp * logsumexp, 2.0f * factor * logsumexp};
+}
+
+// The target is a class label.
 template <typename Row>
 INLINE void cross_entropy(thread Row& row) {
-  const int64_t label = row.label();
-  const bool counted = label >= 0;
-  const int target = row.position_of(label);
+  Label label = row.label();
+  const Scaling scaling = row.inputs_scaling();
+  const float smoothing = row.params->label_smoothing;
+  const float share = smoothing / float(row.params->classes);
+  const bool smooths = smoothing > 0.0f;
+  // Without smoothing, only the label's class weight counts.
+  const bool weighs_all = smooths && row.has_class_weights();
 
-  // The target's logit is picked up in passing. Reading it directly would race
-  // with the thread that overwrites it with its gradient.
-  SoftmaxSum exps;
-  Sum picked;
-  for (Step step = row.sweep(counted); step.more(); step.next()) {
-    const Pack x = row.inputs(step, -kInfinity);
-    exps.add(x);
-    if (step.holds(target)) {
-      picked.add(where(step.slot_of(target), x, 0.0f));
+  SoftmaxSum<> exps{scaling};
+  Sum other_weights;
+  for (Step step = row.sweep(label.counted); step.more(); step.next()) {
+    label.pick(step, exps.add(row.inputs(step)));
+    if (weighs_all) {
+      other_weights.add(label.put(step, row.class_weights(step), 0.0f));
     }
   }
-  Softmax softmax = row.total(exps);
-  const float shortfall = softmax.peak - row.total(picked);
-  if (label >= row.params->classes) {
-    softmax.rest = kNaN;
-  }
+  const Softmax softmax = row.softmax(exps);
+  const float own_offset = row.total(label.picked) - softmax.peak;
+  const ZLoss z_loss = z_loss_of(softmax, row.params->z_loss);
+  const float own_mass = ((1.0f - smoothing) + share) * label.weight;
+  const float other_mass = share *
+      (weighs_all ? row.total(other_weights) : float(row.params->classes - 1));
 
-  const float smoothing = row.params->label_smoothing;
-  const bool smooths = smoothing > 0.0f;
-  const float share = smoothing / float(row.params->classes);
-
-  // cotangent * (softmax - share - (1 - smoothing) * one_hot)
-  const float cotangent = row.cotangent();
-  const float scale = cotangent / softmax.sum();
-  const float own = exp(-shortfall);
-  // Near certainty, p - 1 must come from the other classes' share.
-  const float target_grad = own > softmax.rest
-      ? cotangent * (smoothing - share) - scale * (softmax.rest + (1.0f - own))
-      : scale * own - cotangent * ((1.0f - smoothing) + share);
+  const float cotangent = row.cotangent() * scaling.steepness();
+  const float pull = other_mass + z_loss.slope;
+  const float scale = cotangent * (own_mass + pull) / softmax.sum();
+  const float own = scaling.exp_of(own_offset);
+  const float own_grad = cotangent *
+      (pull * own / softmax.sum() - own_mass * softmax.complement(own));
 
   Sum smoothed;
-  const bool needed = row.wants_grad() || (smooths && counted);
+  const bool needed = row.wants_grad() || (smooths && label.counted);
   for (Step step = row.sweep(needed); step.more(); step.next()) {
-    if (!counted) {
+    if (!label.counted) {
       row.set_inputs_grad(step, filled(0.0f));
       continue;
     }
-    const Pack shifted = row.inputs(step, softmax.peak) - softmax.peak;
-    if (smooths) {
-      smoothed.add(shifted * -share);
+    const Classes q = softmax.at(row.inputs(step));
+    Pack grad = q.exps * scale;
+    if (weighs_all) {
+      const Pack shares = row.class_weights(step) * share;
+      smoothed.add(weigh(shares, q.offset));
+      grad = grad - shares * cotangent;
+    } else if (smooths) {
+      smoothed.add(step.inside(q.offset) * share);
+      grad = grad - share * cotangent;
     }
     if (row.wants_grad()) {
-      Pack grad = exp(shifted) * scale - cotangent * share;
-      if (step.holds(target)) {
-        grad = where(step.slot_of(target), target_grad, grad);
-      }
-      row.set_inputs_grad(step, grad);
+      row.set_inputs_grad(
+          step, scaling.unsquash(label.put(step, grad, own_grad), q.slope));
     }
   }
 
-  float loss = (1.0f - smoothing) * shortfall + softmax.log_sum();
+  float offsets = weigh((1.0f - smoothing) * label.weight, own_offset);
   if (smooths) {
-    loss += row.total(smoothed);
+    offsets += row.total(smoothed);
   }
-  row.set_loss(counted ? loss : 0.0f);
+  const float loss = (own_mass + other_mass) * softmax.log_sum() -
+      scaling.gain * offsets + z_loss.value;
+  row.set_loss(label.counted ? loss : 0.0f);
+}
+
+struct SoftTargets {
+  Pack mass;
+  Pack slope; // By the target.
+  Mask is_major;
+};
+
+template <typename Row>
+INLINE SoftTargets soft_targets(const thread Row& row, Step step) {
+  const float smoothing = row.params->label_smoothing;
+  const float share = smoothing / float(row.params->classes);
+  const Pack t = row.targets(step, 0.0f);
+  const Pack weights = row.has_class_weights() ? row.class_weights(step)
+                                               : step.inside(filled(1.0f));
+  return SoftTargets{
+      weights * (t * (1.0f - smoothing) + share),
+      weights * (1.0f - smoothing),
+      0.5f < t};
+}
+
+// The target is a row of probabilities, which need not add up to 1.
+template <typename Row>
+INLINE void soft_cross_entropy(thread Row& row) {
+  const Scaling scaling = row.inputs_scaling();
+  SoftmaxSum<> exps{scaling};
+  // Apart, so that the mass beside a nearly certain class keeps its digits.
+  Sum majors;
+  Sum minors;
+  for (Step step = row.sweep(); step.more(); step.next()) {
+    exps.add(row.inputs(step));
+    const SoftTargets t = soft_targets(row, step);
+    majors.add(where(t.is_major, t.mass, 0.0f));
+    minors.add(where(t.is_major, 0.0f, t.mass));
+  }
+  const Softmax softmax = row.softmax(exps);
+  const float major = row.total(majors);
+  const float minor = row.total(minors);
+  const float log_sum = softmax.log_sum();
+  const ZLoss z_loss = z_loss_of(softmax, row.params->z_loss);
+  const float cotangent = row.cotangent();
+
+  Sum offsets;
+  for (Step step = row.sweep(); step.more(); step.next()) {
+    const Classes q = softmax.at(row.inputs(step));
+    const SoftTargets t = soft_targets(row, step);
+    offsets.add(weigh(t.mass, q.offset));
+    if (row.params->inputs_grad) {
+      const Pack probs = softmax.probs(q);
+      const Pack pull = (major - t.mass) + (minor + z_loss.slope);
+      const Pack complement = where(
+          softmax.is_confident(q), softmax.complement(1.0f), 1.0f - probs);
+      const Pack grad = (pull * probs - t.mass * complement) *
+          (cotangent * scaling.steepness());
+      row.set_inputs_grad(step, scaling.unsquash(grad, q.slope));
+    }
+    if (row.params->targets_grad) {
+      const Pack surprise = log_sum - q.offset * scaling.gain;
+      const Pack finite = where(surprise == kInfinity, 0.0f, surprise);
+      row.set_targets_grad(
+          step, where(t.mass == 0.0f, finite, surprise) * t.slope * cotangent);
+    }
+  }
+  row.set_loss(
+      (major + minor) * log_sum - scaling.gain * row.total(offsets) +
+      z_loss.value);
 }

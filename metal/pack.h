@@ -51,6 +51,12 @@ INLINE Pack exp(Pack x) {
   return x;
 }
 
+// Only for arguments below 128, as in a softmax. It is the faster of the two.
+INLINE Pack exp2(Pack x) {
+  exp2_in_place(x.at);
+  return x;
+}
+
 INLINE Pack log(Pack x){RETURN_EACH(Pack, log(x.at[i]))}
 
 INLINE Pack where(Mask mask, Pack yes, Pack no){

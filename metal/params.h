@@ -22,11 +22,26 @@ struct Params {
   int32_t targets_grad;
 
   // Options are values, not variants, so a schedule compiles nothing new.
+  int32_t inputs_space;
+  int32_t targets_space;
+  float inputs_gain; // scaling.h explains these four.
+  float inputs_squeeze;
+  float targets_gain;
+  float targets_squeeze;
+  int32_t has_class_weights;
   float label_smoothing;
+  float z_loss;
   float eps;
+  float beta;
+  float one_minus_beta; // Rounded on its own, as beta may be close to 1.
 };
 
 enum Gradient { kNoGradient, kNewBuffer, kInPlace };
+
+enum Space { kLogits, kLogProbs, kProbs };
+
+// The columns of token_stats' result.
+enum Stat { kLogProb, kEntropy, kLogSumExp, kPrediction, kStatCount };
 
 enum Limits {
   // What a loss may use of a cut row: sweeps, and floats handed between stages.

@@ -8,65 +8,63 @@
 // - A gradient may share its operand's memory, so it is written in the last
 //   sweep that reads the operand. A thread writes only what it alone reads.
 
-// One thread's position in a sweep.
-struct Step {
-  int start; // Of the pack, in the part. Negative at an unaligned head.
-  int stride;
-  int length; // Of the part.
+// A row's class label. A negative one is ignored.
+struct Label {
+  bool counted;
+  int position; // In this part; outside every step if it is not in it.
+  float weight; // Of its class. NaN past the last class.
+  Sum picked = Sum{};
 
-  INLINE bool more() const thread {
-    return -kPackSize < start && start < length;
-  }
-
-  INLINE void next() thread {
-    start += stride;
-  }
-
-  INLINE bool holds(int position) const thread {
-    return start <= position && position < start + kPackSize;
-  }
-
-  INLINE Mask slot_of(int position) const thread {
-    return slot_numbers() == float(position - start);
-  }
-
-  // `origin` is the index of the part's first element. Slots outside the part
-  // read as `padding` and are not written.
-  template <typename Pointer>
-  INLINE Pack
-  read(Pointer from, int64_t origin, bool aligned, float padding) const thread {
-    return moves_whole(aligned)
-        ? load(from, origin + start)
-        : load_slots(from, origin + start, first_slot(), end_slot(), padding);
-  }
-
-  template <typename Pointer>
-  INLINE void write(Pointer to, int64_t origin, bool aligned, Pack values)
-      const thread {
-    if (moves_whole(aligned)) {
-      store(to, origin + start, values);
-    } else {
-      store_slots(to, origin + start, first_slot(), end_slot(), values);
+  // The label's logit is picked up in passing. Reading it directly would race
+  // with the thread that overwrites it with its gradient.
+  INLINE void pick(Step step, Pack x) thread {
+    if (step.holds(position)) {
+      picked.add(where(step.slot_of(position), x, 0.0f));
     }
   }
 
- private:
-  INLINE bool moves_whole(bool aligned) const thread {
-    return (aligned || !kAlignsPacks) && 0 <= start &&
-        start + kPackSize <= length;
-  }
-
-  INLINE int first_slot() const thread {
-    return start < 0 ? -start : 0;
-  }
-
-  INLINE int end_slot() const thread {
-    return length - start < kPackSize ? length - start : int(kPackSize);
+  // `x`, but `value` at the label.
+  INLINE Pack put(Step step, Pack x, float value) const thread {
+    if (step.holds(position)) {
+      x = where(step.slot_of(position), value, x);
+    }
+    return x;
   }
 };
 
-// A cut row runs the whole loss once per stage. Stage n does sweep n and saves
-// each part's totals; later stages skip that sweep and add the saved ones up.
+// The totals of a cut row's parts. Such a row runs the whole loss once per
+// stage. Stage n does sweep n and saves each part's totals; later stages skip
+// that sweep and join the saved ones.
+struct Parts {
+  Team team;
+  device float* partials;
+  int64_t next; // Where the next total's values lie.
+  int count;
+  int own;
+  bool saves;
+  bool are_saved;
+
+  // Returns where all the parts' values of this total lie.
+  INLINE int64_t save(float value) thread {
+    if (saves) {
+      partials[next + own] = value;
+    }
+    next += count;
+    return next - count;
+  }
+
+  INLINE Step sweep() const thread {
+    return Step{
+        team.rank * kPackSize, team.size * kPackSize, are_saved ? count : 0};
+  }
+
+  INLINE Pack read(int64_t saved, Step step, float padding) const thread {
+    return step.read(partials, saved, false, padding);
+  }
+};
+
+// LOSS_LEAN leaves out the code for caps, class weights and stages. On a GPU it
+// would hold registers even when it does not run.
 template <typename Buffers>
 class Row {
  public:
@@ -76,17 +74,18 @@ class Row {
       : params(p),
         buffers(b),
         team(t) {
-    index = is_cut() ? number / p->parts : number;
+    index = p->parts > 1 ? number / p->parts : number;
     part = int(number - index * p->parts);
     first_class = int64_t(part) * p->part_length;
     origin = index * p->classes + first_class;
     const int64_t left = exists() ? p->classes - first_class : 0;
     length = left < p->part_length ? int(left) : p->part_length;
+    next_partial = index * kMaxPartials * p->parts;
   }
 
   INLINE Step sweep(bool needed = true) thread {
     ++last_sweep;
-    const bool due = !is_cut() || last_sweep == params->stage;
+    const bool due = !has_stages() || last_sweep == params->stage;
     if (!needed || !due || length == 0) {
       return Step{0, 0, 0};
     }
@@ -101,49 +100,95 @@ class Row {
     return Step{start, stride, length};
   }
 
-  INLINE float total(Sum sum) thread {
-    const float own = team.sum(sum.value());
-    if (!is_cut()) {
+  template <typename Tally>
+  INLINE typename Tally::Total total(Tally tally) thread {
+    const typename Tally::Total own = tally.join(team);
+    if (!has_stages()) {
       return own;
     }
-    const int64_t saved = save(own);
-    Sum all;
-    for (Step step = saved_parts(); step.more(); step.next()) {
-      all.add(step.read(buffers.partials, saved, false, 0.0f));
-    }
-    return team.sum(all.value());
+    Parts parts{
+        team,
+        buffers.partials,
+        next_partial,
+        params->parts,
+        part,
+        speaks() && last_sweep == params->stage,
+        exists() && last_sweep < params->stage};
+    const typename Tally::Total whole = tally.join_parts(parts, own);
+    team = parts.team;
+    next_partial = parts.next;
+    return whole;
   }
 
-  INLINE Softmax total(SoftmaxSum sum) thread {
-    Softmax softmax = sum.join(team);
-    if (is_cut()) {
-      softmax = join_parts(softmax);
-    }
+  template <bool kWithMoment>
+  INLINE Softmax softmax(SoftmaxSum<kWithMoment> exps) thread {
+    Softmax found = total(exps);
     // A row with no finite peak has no softmax.
-    softmax.rest += softmax.peak - softmax.peak;
-    return softmax;
+    found.rest += found.peak - found.peak;
+    return found;
   }
 
-  INLINE int64_t label() const thread {
-    return exists() ? load_label(buffers.targets, index) : -1;
-  }
+  // The operands.
 
-  // Where a class lies in this part; outside every step if it is not in it.
-  INLINE int position_of(int64_t label) const thread {
-    const bool here = first_class <= label && label < first_class + length;
-    return here ? int(label - first_class) : -kPackSize;
-  }
-
-  INLINE Pack inputs(Step step, float padding) const thread {
+  INLINE Pack inputs(Step step, float padding = -kInfinity) const thread {
     return step.read(buffers.inputs, origin, params->aligned, padding);
   }
 
-  INLINE Pack targets(Step step, float padding) const thread {
+  INLINE Pack targets(Step step, float padding = -kInfinity) const thread {
     return step.read(buffers.targets, origin, params->aligned, padding);
   }
 
-  INLINE float cotangent() const thread {
-    return exists() && wants_grad() ? buffers.cotangent[index] : 0.0f;
+  INLINE Scaling inputs_scaling() const thread {
+    return Scaling{
+        params->inputs_gain, LOSS_LEAN ? 0.0f : params->inputs_squeeze};
+  }
+
+  INLINE Scaling targets_scaling() const thread {
+    return Scaling{
+        params->targets_gain, LOSS_LEAN ? 0.0f : params->targets_squeeze};
+  }
+
+  INLINE Label label() const thread {
+    const int64_t number = exists() ? load_label(buffers.targets, index) : -1;
+    const bool here = first_class <= number && number < first_class + length;
+    float weight = 1.0f;
+    if (number >= params->classes) {
+      weight = kNaN;
+    } else if (number >= 0 && has_class_weights()) {
+      weight = buffers.class_weights[number];
+    }
+    return Label{
+        number >= 0, here ? int(number - first_class) : -kPackSize, weight};
+  }
+
+  INLINE bool has_class_weights() const thread {
+    return !LOSS_LEAN && params->has_class_weights;
+  }
+
+  // 0 outside the row.
+  INLINE Pack class_weights(Step step) const thread {
+    const bool in_step = (origin - first_class) % kPackSize == 0;
+    return step.read(
+        buffers.class_weights, first_class, params->aligned && in_step, 0.0f);
+  }
+
+  INLINE Pack class_numbers(Step step) const thread {
+    return slot_numbers() + float(int(first_class) + step.start);
+  }
+
+  // The results. A row may have several, in `columns`.
+
+  INLINE void set_loss(float loss, int column = 0, int columns = 1)
+      const thread {
+    if (speaks() && part == 0 && params->stage == params->stages - 1) {
+      buffers.loss[index * columns + column] = loss;
+    }
+  }
+
+  INLINE float cotangent(int column = 0, int columns = 1) const thread {
+    return exists() && wants_grad()
+        ? buffers.cotangent[index * columns + column]
+        : 0.0f;
   }
 
   INLINE bool wants_grad() const thread {
@@ -158,19 +203,14 @@ class Row {
     step.write(buffers.targets_grad, origin, params->aligned, values);
   }
 
-  INLINE void set_loss(float loss) const thread {
-    if (speaks() && part == 0 && params->stage == params->stages - 1) {
-      buffers.loss[index] = loss;
-    }
-  }
-
   // An element-wise loss has a term and a cotangent for every class.
-  INLINE Pack cotangents(Step step) const thread {
-    return step.read(buffers.cotangent, origin, params->aligned, 0.0f);
-  }
 
   INLINE void set_terms(Step step, Pack values) const thread {
     step.write(buffers.loss, origin, params->aligned, values);
+  }
+
+  INLINE Pack cotangents(Step step) const thread {
+    return step.read(buffers.cotangent, origin, params->aligned, 0.0f);
   }
 
  private:
@@ -179,13 +219,13 @@ class Row {
   int64_t index;
   int64_t first_class;
   int64_t origin;
+  int64_t next_partial;
   int part;
   int length;
   int last_sweep = -1;
-  int partials_used = 0;
 
-  INLINE bool is_cut() const thread {
-    return params->parts > 1;
+  INLINE bool has_stages() const thread {
+    return !LOSS_LEAN && params->stages > 1;
   }
 
   // The grid's last teams may lie past the last row.
@@ -195,41 +235,5 @@ class Row {
 
   INLINE bool speaks() const thread {
     return exists() && team.rank == 0;
-  }
-
-  // Returns where all the parts' values of this total lie.
-  INLINE int64_t save(float own) thread {
-    const int64_t all =
-        (index * kMaxPartials + partials_used++) * params->parts;
-    if (speaks() && last_sweep == params->stage) {
-      buffers.partials[all + part] = own;
-    }
-    return all;
-  }
-
-  // Empty until the stage that saves them is over.
-  INLINE Step saved_parts() const thread {
-    const bool ready = exists() && last_sweep < params->stage;
-    return Step{
-        team.rank * kPackSize,
-        team.size * kPackSize,
-        ready ? params->parts : 0};
-  }
-
-  INLINE Softmax join_parts(Softmax own) thread {
-    const int64_t peaks = save(own.peak);
-    const int64_t rests = save(own.rest);
-    SoftmaxSum of_peaks;
-    for (Step step = saved_parts(); step.more(); step.next()) {
-      of_peaks.add(step.read(buffers.partials, peaks, false, -kInfinity));
-    }
-    const Softmax whole = of_peaks.join(team);
-    Sum rest;
-    for (Step step = saved_parts(); step.more(); step.next()) {
-      const Pack peak = step.read(buffers.partials, peaks, false, -kInfinity);
-      const Pack scale = exp(peak - whole.peak);
-      rest.add(scale * step.read(buffers.partials, rests, false, 0.0f));
-    }
-    return Softmax{whole.peak, whole.rest + team.sum(rest.value())};
   }
 };

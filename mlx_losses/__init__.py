@@ -3,7 +3,8 @@
 # First, so that a broken installation is explained before anything trips on it.
 from . import _installation  # noqa: F401
 from ._cross_entropy import cross_entropy
-from ._kl_div import kl_div
+from ._divergences import js_div, kl_div
 from ._labels import check_targets
+from ._token_stats import TokenStats, token_stats
 
-__all__ = ["check_targets", "cross_entropy", "kl_div"]
+__all__ = ["TokenStats", "check_targets", "cross_entropy", "js_div", "kl_div", "token_stats"]

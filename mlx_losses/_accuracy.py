@@ -7,8 +7,8 @@ import numpy as np
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-# A divergence may be this far off beyond its relative error.
-KL_SLACK = 2e-6
+# A divergence or a log-sum-exp is a difference, and may be this far off beyond its relative error.
+SLACK = 2e-6
 
 
 def to_numpy(x: mx.array) -> Array:

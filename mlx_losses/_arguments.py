@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import mlx.core as mx
 
-from . import _core
+from . import _core, _settings
 
 StreamOrDevice: TypeAlias = mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None
 
@@ -33,6 +33,10 @@ class Call:
             raise self.error(f"stream must be an mx.Stream or mx.Device, not {stream!r}.") from None
         except ValueError as error:
             raise self.error(f"stream={stream} cannot be used: {error}") from None
+
+    def apply(self, loss: str, operands: list[mx.array], options: _core.Options) -> mx.array:
+        """One of the extension's losses, on its kernel unless the user has turned those off."""
+        return _core.apply(loss, operands, options, _settings.use_reference(), self.stream)
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"[{self.function}] {message}")

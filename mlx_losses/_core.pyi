@@ -1,17 +1,32 @@
+import enum
+
 import mlx.core as mx
 
+class Space(enum.Enum):
+    logits = 0
+    log_probs = 1
+    probs = 2
+
+class Side:
+    def __init__(self, space: Space = ..., scale: float = 1.0, cap: float = 0.0) -> None: ...
+
+class Options:
+    def __init__(
+        self,
+        row_axes: int = 1,
+        inputs: Side = ...,
+        targets: Side = ...,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        eps: float = 0.0,
+        beta: float = 0.5,
+    ) -> None: ...
+
 def apply(
-    name: str,
-    inputs: mx.array,
-    targets: mx.array,
-    stream: mx.Stream,
-    plain: bool,
-    row_axes: int = 1,
-    label_smoothing: float = 0.0,
-    eps: float = 0.0,
+    name: str, operands: list[mx.array], options: Options, plain: bool, stream: mx.Stream, /
 ) -> mx.array: ...
 def total(x: mx.array, stream: mx.Stream, /) -> mx.array: ...
-def count(x: mx.array, stream: mx.Stream, /) -> mx.array: ...
+def count(x: mx.array, dtype: mx.Dtype, stream: mx.Stream, /) -> mx.array: ...
 def to_stream(stream: object) -> mx.Stream: ...
 def is_traced(x: mx.array, /) -> bool: ...
 def set_thread_count(count: int, /) -> None: ...
@@ -24,6 +39,8 @@ class Variant:
     kernel: str
     input_type: mx.Dtype
     target_type: mx.Dtype
+    lean: bool
+    def cuda_thread_limit(self) -> int: ...
     def name(self) -> str: ...
     def metal_source(self) -> str: ...
     def cuda_header(self) -> str: ...

@@ -4,10 +4,10 @@ from typing import Literal
 
 import mlx.core as mx
 
-from . import _core, _settings
+from . import _core, _options
 from ._arguments import Call, StreamOrDevice
-from ._labels import Targets, as_labels, read_targets
-from ._reduction import reduce
+from ._labels import Targets, as_labels, explain_shapes, read_targets, without
+from ._reduction import REDUCTIONS, reduce
 
 
 def cross_entropy(
@@ -19,6 +19,10 @@ def cross_entropy(
     reduction: Literal["none", "mean", "sum"] = "none",
     *,
     ignore_index: int | None = None,
+    class_weights: mx.array | None = None,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The cross-entropy of `logits` and `targets`, in place of `mlx.nn.losses.cross_entropy`.
@@ -35,6 +39,11 @@ def cross_entropy(
         label_smoothing: The share of each target to spread evenly over the classes, in [0, 1).
         reduction: `"none"`, `"sum"`, or `"mean"` over the rows that are not ignored.
         ignore_index: A class index to ignore as well.
+        class_weights: A factor for each class, as in PyTorch. With class indices, `"mean"` divides
+            by the total weight of the rows that are not ignored. They get no gradient.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row.
+        logit_scale: A positive factor for the logits.
+        softcap: If given, scaled logits `z` become `softcap * tanh(z / softcap)`.
         stream: The stream or device to run on.
 
     Returns:
@@ -45,19 +54,25 @@ def cross_entropy(
     logits = call.floats("logits", logits)
     targets = read_targets(call, targets)
     axis = call.axis(axis, logits.shape)
-    call.choice("reduction", reduction, ("none", "mean", "sum"))
-    smoothing = call.number("label_smoothing", label_smoothing)
-    if not 0 <= smoothing < 1:
-        raise call.error(f"label_smoothing must be in [0, 1), not {label_smoothing}.")
+    call.choice("reduction", reduction, REDUCTIONS)
+    options = _core.Options(
+        inputs=_core.Side(
+            scale=_options.positive(call, "logit_scale", logit_scale),
+            cap=_options.softcap(call, softcap),
+        ),
+        label_smoothing=_options.label_smoothing(call, label_smoothing),
+        z_loss=_options.non_negative(call, "z_loss", z_loss),
+    )
     if logits.shape[axis] == 0:
         raise call.error(f"logits of shape {logits.shape} have no classes along axis {axis}.")
+    by_class = _options.class_weights(call, class_weights, logits.shape[axis])
 
-    rows = _without(logits.shape, axis)
+    rows = without(logits.shape, axis)
     labels = None
     if targets.shape == rows:
         targets = labels = as_labels(call, targets, ignore_index)
     elif targets.shape != logits.shape:
-        raise call.error(_explain_shapes(logits.shape, targets.shape, axis))
+        raise call.error(explain_shapes(logits.shape, targets.shape, axis, has_axis=True))
     elif ignore_index is not None:
         raise call.error(
             f"ignore_index needs class indices of shape {rows}, but targets of shape "
@@ -68,32 +83,5 @@ def cross_entropy(
 
     logits = mx.moveaxis(logits, axis, -1, stream=s)
     name = "soft_cross_entropy" if labels is None else "cross_entropy"
-    plain = _settings.use_reference()
-    losses = _core.apply(name, logits, targets, s, plain, label_smoothing=smoothing)
-    if weights is not None:
-        if call.array("weights", weights).shape != rows:
-            raise call.error(
-                f"weights must have one value per row, in shape {rows}, not {weights.shape}."
-            )
-        losses = mx.multiply(losses, weights, stream=s)
-    return reduce(losses, reduction, s, labels)
-
-
-def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    return shape[:axis] + shape[axis + 1 :]
-
-
-def _explain_shapes(logits: tuple[int, ...], targets: tuple[int, ...], axis: int) -> str:
-    rows = _without(logits, axis)
-    message = (
-        f"targets of shape {targets} do not fit logits of shape {logits} with classes along "
-        f"axis {axis}. Pass class indices of shape {rows} or probabilities of shape {logits}."
-    )
-    for other in range(len(targets)):
-        if targets[other] == 1 and _without(targets, other) == rows:
-            return f"{message} Drop the extra axis with targets.squeeze({other})."
-    for other in range(len(logits)):
-        if _without(logits, other) == targets:
-            order = ", as in PyTorch's (N, C, ...) order" if other == 1 else ""
-            return f"{message} If the classes are along axis {other}{order}, pass axis={other}."
-    return message
+    losses = call.apply(name, [logits, targets, *by_class], options)
+    return reduce(call, losses, weights, reduction, labels, *by_class)

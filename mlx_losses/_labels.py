@@ -41,6 +41,36 @@ def as_labels(call: Call, targets: mx.array, ignore_index: int | None) -> mx.arr
     return labels
 
 
+def without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape[:axis] + shape[axis + 1 :]
+
+
+def explain_shapes(
+    logits: tuple[int, ...], targets: tuple[int, ...], axis: int, has_axis: bool
+) -> str:
+    """`has_axis` is for `cross_entropy`, which takes an axis, and probabilities too."""
+    rows = without(logits, axis)
+    message = (
+        f"targets of shape {targets} do not fit logits of shape {logits} with classes along "
+        f"axis {axis}. Pass class indices of shape {rows}"
+    ) + (f" or probabilities of shape {logits}." if has_axis else ".")
+    if hint := squeeze_hint(targets, rows):
+        return message + hint
+    for other in range(len(logits)):
+        if without(logits, other) == targets:
+            order = ", as in PyTorch's (N, C, ...) order" if other == 1 else ""
+            cure = f"axis={other}" if has_axis else f"mx.moveaxis(logits, {other}, -1)"
+            return f"{message} If the classes are along axis {other}{order}, pass {cure}."
+    return message
+
+
+def squeeze_hint(targets: tuple[int, ...], rows: tuple[int, ...]) -> str:
+    for axis in range(len(targets)):
+        if targets[axis] == 1 and without(targets, axis) == rows:
+            return f" Drop the extra axis with targets.squeeze({axis})."
+    return ""
+
+
 def check_targets(targets: Targets, num_classes: int, *, ignore_index: int | None = None) -> None:
     """Raise `ValueError` for the first target that is past the last class.
 

@@ -3,19 +3,48 @@
 import mlx.core as mx
 
 from . import _core
+from ._arguments import Call
+
+REDUCTIONS = ("none", "mean", "sum")
 
 
 def reduce(
-    losses: mx.array, reduction: str, stream: mx.Stream, labels: mx.array | None = None
+    call: Call,
+    losses: mx.array,
+    weights: mx.array | None,
+    reduction: str,
+    labels: mx.array | None = None,
+    class_weights: mx.array | None = None,
 ) -> mx.array:
-    """A mean counts every row, or only those whose label is not ignored."""
+    """A mean counts every row, or those whose label is not ignored, by their class's weight."""
+    s = call.stream
+    if weights is not None:
+        if call.array("weights", weights).shape != losses.shape:
+            raise call.error(
+                f"weights must have one value per row, in shape {losses.shape}, not "
+                f"{weights.shape}."
+            )
+        losses = mx.multiply(losses, weights, stream=s)
     if reduction == "none":
         return losses
-    total = _core.total(losses, stream)
+    total = _core.total(losses, s)
     if reduction == "sum":
         return total
     if labels is None:
-        count = _core.count(losses, stream)
+        divisor = mx.maximum(_core.count(losses, total.dtype, s), 1, stream=s)
+    elif class_weights is None:
+        divisor = mx.maximum(mx.greater_equal(labels, 0, stream=s).sum(stream=s), 1, stream=s)
     else:
-        count = mx.greater_equal(labels, 0, stream=stream).sum(stream=stream)
-    return mx.divide(total, mx.maximum(count, 1, stream=stream), stream=stream)
+        divisor = _total_weight(labels, class_weights.astype(total.dtype, stream=s), s)
+    return mx.divide(total, divisor, stream=s)
+
+
+def _total_weight(labels: mx.array, class_weights: mx.array, s: mx.Stream) -> mx.array:
+    """Infinite in place of 0, which makes the mean and its gradient 0."""
+    classes = _core.count(class_weights, mx.int64, s)
+    in_range = mx.logical_and(
+        mx.greater_equal(labels, 0, stream=s), mx.less(labels, classes, stream=s), stream=s
+    )
+    own = mx.take(class_weights, mx.where(in_range, labels, 0, stream=s), stream=s)
+    total = mx.stop_gradient(_core.total(mx.where(in_range, own, 0, stream=s), s), stream=s)
+    return mx.where(mx.equal(total, 0, stream=s), mx.inf, total, stream=s)

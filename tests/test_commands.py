@@ -23,7 +23,7 @@ def test_check_passes_for_every_kernel_and_device(tmp_path):
     [(check.Result(1.5, True), "error 1.5"), (check.Result(0, False), "runs differ")],
 )
 def test_check_reports_a_failure(monkeypatch, capsys, result, line):
-    monkeypatch.setattr(check, "check_variant", lambda *_: result)
+    monkeypatch.setattr(check, "check_case", lambda *_: result)
     assert check.main() == 1
     report = capsys.readouterr().out
     assert line in report

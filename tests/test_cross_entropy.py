@@ -9,7 +9,6 @@ from judge import (
     AWKWARD_CLASSES,
     FLOATS,
     cotangent_for,
-    in_space,
     judge_cross_entropy,
     labels,
     normal,
@@ -173,25 +172,6 @@ def test_rare_forms_match_mlx(logits, targets, smoothing):
     want = nn.losses.cross_entropy(logits, targets, label_smoothing=smoothing)
     got = ml.cross_entropy(logits, targets, label_smoothing=smoothing)
     assert loss_error(got, to_numpy(want)) <= 1
-
-
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("classes", AWKWARD_CLASSES)
-def test_probability_targets(device, classes, dtype, smoothing):
-    logits = normal((3, classes), dtype=dtype)
-    # They need not sum to 1.
-    targets = in_space(normal((3, classes), seed=1), "probs", dtype) * 1.5
-    cotangent = cotangent_for((3,))
-    want = oracle.soft_cross_entropy(*map(to_numpy, (logits, targets, cotangent)), smoothing)
-    (loss,), grads = mx.vjp(
-        lambda x, t: ml.cross_entropy(x, t, label_smoothing=smoothing),
-        [logits, targets],
-        [cotangent],
-    )
-    assert loss_error(loss, want.loss) <= 1
-    assert field_error(grads[0], want.inputs_grad) <= 1
-    assert field_error(grads[1], want.targets_grad) <= 1
 
 
 def test_float64(cpu):

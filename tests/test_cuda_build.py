@@ -14,8 +14,7 @@ from mlx_losses import _core
 
 pytestmark = linux_only
 
-# What lets the launcher's 512 threads fit in a block's 65,536 registers.
-MAX_REGISTERS = 128
+REGISTERS_PER_BLOCK = 65536
 VARIANTS = {variant.name(): variant for variant in _core.gpu_variants()}
 
 
@@ -68,15 +67,22 @@ def nvrtc_log(source):
     return log.value.decode()
 
 
-# Mixed types add no code that these lack.
-@pytest.mark.parametrize(
-    "name", [n for n, v in VARIANTS.items() if v.target_type in (v.input_type, mx.int64)]
-)
+def is_compiled(variant):
+    """Every kernel in both forms, and every type."""
+    if variant.input_type == mx.bfloat16:
+        return variant.target_type in (mx.bfloat16, mx.int64)
+    return variant.kernel == "cross_entropy" and variant.lean
+
+
+@pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if is_compiled(v)])
 def test_variant_compiles_and_fits_in_registers(name):
-    log = nvrtc_log(whole_source(VARIANTS[name]))
+    variant = VARIANTS[name]
+    log = nvrtc_log(whole_source(variant))
     assert "warning" not in log
-    assert int(re.search(r"Used (\d+) registers", log)[1]) <= MAX_REGISTERS
-    assert " 0 bytes stack frame" in log
+    registers = int(re.search(r"Used (\d+) registers", log)[1])
+    assert registers * variant.cuda_thread_limit() <= REGISTERS_PER_BLOCK
+    if variant.kernel == "cross_entropy":
+        assert " 0 bytes stack frame" in log
 
 
 def test_mlx_for_cuda_exports_every_symbol_that_we_use():

@@ -51,6 +51,9 @@ def expect(kind, function, arguments, options, phrases):
         ((X, T), {"ignore_index": 2**64}, ["ignore_index", "64 bits"]),
         ((X, X), {"ignore_index": 0}, ["ignore_index needs class indices", "weights"]),
         ((X, T), {"stream": "cpu"}, ["stream must be", "'cpu'"]),
+        ((X, T), {"class_weights": mx.ones(4)}, ["class_weights", "(5,)", "not (4,)"]),
+        ((X, X), {"class_weights": mx.ones((1, 5))}, ["class_weights", "not (1, 5)"]),
+        ((X, T), {"softcap": 0}, ["softcap must be positive", "not 0", "pass None"]),
     ],
 )
 def test_cross_entropy(arguments, options, phrases):
@@ -72,10 +75,66 @@ def test_cross_entropy(arguments, options, phrases):
         ((X, X), {"axis": (1, -1)}, ["(1, -1)", "twice"]),
         ((X, X), {"axis": 1.0}, ["axis must be an integer", "1.0"]),
         ((X[:, :0], X[:, :0]), {"space": "logits"}, ["(4, 0)", "no classes"]),
+        ((X, X), {"target_space": "p"}, ["target_space must be one of", "not 'p'"]),
+        ((X, X), {"temperature": 2}, ["temperature applies only to logits", "'log_probs'"]),
+        ((X, X), {"weights": mx.ones(5)}, ["weights", "(4,)", "not (5,)"]),
+        ((X, X), {"weights": X, "reduction": "elementwise"}, ["takes no weights"]),
     ],
 )
 def test_kl_div(arguments, options, phrases):
     expect(ValueError, ml.kl_div, arguments, options, phrases)
+
+
+@pytest.mark.parametrize(
+    "arguments, options, phrases",
+    [
+        ((X, mx.zeros((4, 6))), {"space": "logits"}, ["(4, 6)", "same vocabulary"]),
+        ((X, X), {"space": None}, ["space must be one of", "not None"]),
+        ((X, X), {"space": "probs", "temperature": 2}, ["temperature applies only to logits"]),
+    ],
+)
+def test_js_div(arguments, options, phrases):
+    expect(ValueError, ml.js_div, arguments, options, phrases)
+
+
+@pytest.mark.parametrize(
+    "arguments, phrases",
+    [
+        ((X, T[:, None]), ["(4, 1)", "targets.squeeze(1)"]),
+        ((X, X), ["(4, 5)", "indices of shape (4,)."]),
+        ((CUBE, mx.zeros((2, 3), mx.int32)), ["PyTorch", "mx.moveaxis(logits, 1, -1)"]),
+        ((X, T * 0.5), ["integers, not float32"]),
+        ((X[:, :0], T), ["classes, not 0"]),
+        ((mx.zeros(2**24 + 1), 0), ["1 to 16777216 classes"]),
+        ((mx.array(1.0), 0), ["A scalar has no axis"]),
+    ],
+)
+def test_token_stats(arguments, phrases):
+    expect(ValueError, ml.token_stats, arguments, {}, phrases)
+
+
+NOT_POSITIVE = [0, -1, 1e-50]
+
+
+@pytest.mark.parametrize(
+    "function, name, too_far",
+    [
+        (ml.cross_entropy, "z_loss", [-1e-4, 1e300]),
+        (ml.cross_entropy, "logit_scale", NOT_POSITIVE),
+        (ml.cross_entropy, "softcap", NOT_POSITIVE),
+        (ml.token_stats, "logit_scale", NOT_POSITIVE),
+        (ml.token_stats, "softcap", NOT_POSITIVE),
+        (ml.kl_div, "temperature", NOT_POSITIVE),
+        (ml.js_div, "temperature", NOT_POSITIVE),
+        (ml.js_div, "beta", [-0.1, 1.1]),
+    ],
+)
+def test_a_bad_number_is_named(function, name, too_far):
+    takes_labels = function in (ml.cross_entropy, ml.token_stats)
+    arguments, options = ((X, T), {}) if takes_labels else ((X, X), {"space": "logits"})
+    for value in [*too_far, float("nan"), float("inf"), "1"]:
+        phrases = [f"{name} must be", f"not {value!r}"]
+        expect(ValueError, function, arguments, {**options, name: value}, phrases)
 
 
 @pytest.mark.parametrize(

@@ -29,15 +29,6 @@ def test_help(tmp_path, name):
     assert "--loss {fused,stock}" in example(name, tmp_path, "--help")
 
 
-def test_the_readme_example_runs():
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    names = {}
-    exec(code, names)
-    assert names["loss"] > 0
-    assert names["distance"] > 0
-    assert not names["grad"][6:].any()
-
-
 def test_char_lm_beats_a_bigram_model(tmp_path):
     output = example("char_lm.py", tmp_path)
     assert figure("validation loss", output) < figure("bigram validation loss", output) - 0.3

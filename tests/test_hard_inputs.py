@@ -1,15 +1,16 @@
 """Inputs that have broken published losses. The right answers are from float64."""
 
+import itertools
 import math
 
 import mlx.core as mx
 import numpy as np
 import oracle
 import pytest
-from judge import labels, normal
+from judge import SPACES, labels, normal
 
 import mlx_losses as ml
-from mlx_losses._accuracy import KL_SLACK, loss_error, to_numpy
+from mlx_losses._accuracy import SLACK, loss_error, to_numpy
 
 LN2 = math.log(2)
 
@@ -31,7 +32,11 @@ def test_large_offset(back_end):
     loss, grad = loss_and_grad(mx.array([1e8, 1e8]), 0)
     assert (loss, grad.tolist()) == (near(LN2), near([-0.5, 0.5]))
     assert loss_and_grad(mx.array([1e8, 1e8]), 0, label_smoothing=0.1)[0] == near(LN2)
-    back_end.assert_ran(with_gradients=2)
+    assert loss_and_grad(mx.array([1e8, 1e8]), 0, logit_scale=0.3)[0] == near(LN2)
+    assert loss_and_grad(mx.array([1e8, 1e8]), mx.array([0.3, 0.7]))[0] == near(LN2)
+    stats = ml.token_stats(mx.array([1e8, 1e8]), 0)
+    assert (stats.log_prob.item(), stats.entropy.item()) == near((-LN2, LN2))
+    back_end.assert_ran(loss_only=1, with_gradients=4)
 
 
 def test_leading_minus_infinity(back_end):
@@ -47,6 +52,7 @@ def test_masked_class_with_probability_targets(back_end):
     loss, grads = mx.value_and_grad(ml.cross_entropy, (0, 1))(*operands)
     assert loss.item() == near(LN2)
     assert [grad.tolist() for grad in grads] == [[0, 0, 0], near([LN2, LN2, 0])]
+    back_end.assert_ran(with_gradients=1)
 
 
 def test_masked_class_with_smoothing(back_end):
@@ -112,26 +118,47 @@ def test_uneven_cotangent(back_end):
     back_end.assert_ran(with_gradients=1)
 
 
+def test_softcap_and_padding_lanes(back_end):
+    logits = mx.array([-100.0, -90, -80])
+    for target in (0, mx.array([1.0, 0, 0])):
+        assert loss_and_grad(logits, target, softcap=30)[0] == near(1.19723116)
+    assert ml.token_stats(logits, 0, softcap=30).log_prob.item() == near(-1.19723116)
+    back_end.assert_ran(loss_only=1, with_gradients=2)
+
+
+def test_class_weights_with_smoothing_and_ignoring(back_end):
+    logits = mx.array([[1.0, 2, 3], [3, 1, 0], [0, 0, 0]])
+    options = {"class_weights": mx.array([1, 2, 4]), "label_smoothing": 0.1, "reduction": "mean"}
+    assert loss_and_grad(logits, [2, 0, -100], **options)[0] == near(0.484329671)
+    back_end.assert_ran(with_gradients=1)
+
+
 @pytest.mark.parametrize("reduction, expected", [("none", []), ("sum", 0), ("mean", 0)])
 def test_empty_batch(back_end, reduction, expected):
     empty = mx.zeros((0, 5))
     for targets in ([], empty):
-        loss, grad = loss_and_grad(empty, targets, reduction=reduction)
-        assert (loss, grad.shape) == (expected, (0, 5))
-    for space in ("log_probs", "probs", "logits"):
-        assert ml.kl_div(empty, empty, reduction=reduction, space=space).tolist() == expected
-        assert ml.kl_div(empty, empty, reduction="elementwise", space=space).tolist() == []
+        for options in ({}, {"class_weights": mx.ones(5), "z_loss": 1, "softcap": 1}):
+            loss, grad = loss_and_grad(empty, targets, reduction=reduction, **options)
+            assert (loss, grad.shape) == (expected, (0, 5))
+    for function, space in itertools.product((ml.kl_div, ml.js_div), SPACES):
+        assert function(empty, empty, reduction=reduction, space=space).tolist() == expected
+        assert function(empty, empty, reduction="elementwise", space=space).tolist() == []
+    assert ml.token_stats(empty, []).prediction.tolist() == []
+    assert mx.grad(lambda x: ml.token_stats(x, []).entropy.sum())(empty).tolist() == []
 
 
-def test_everything_ignored(back_end):
-    loss, grad = loss_and_grad(normal((3, 5)), [-100] * 3, reduction="mean")
+@pytest.mark.parametrize("options", [{}, {"class_weights": mx.ones(5), "z_loss": 1}], ids=len)
+def test_everything_ignored(back_end, options):
+    loss, grad = loss_and_grad(normal((3, 5)), [-100] * 3, reduction="mean", **options)
     assert loss == 0
     assert not grad.any()
     back_end.assert_ran(with_gradients=1)
 
 
-def test_target_past_the_end(back_end):
-    loss, grad = loss_and_grad(mx.array([[1.0, 2, 3], [9, 0, 0]]), [3, 0])
+@pytest.mark.parametrize("class_weights", [None, mx.ones(3)], ids=["plain", "weighted"])
+def test_target_past_the_end(back_end, class_weights):
+    logits = mx.array([[1.0, 2, 3], [9, 0, 0]])
+    loss, grad = loss_and_grad(logits, [3, 0], class_weights=class_weights)
     assert loss == near([math.nan, 0.000246789])
     assert np.isnan(grad).tolist() == [[True] * 3, [False] * 3]
     back_end.assert_ran(with_gradients=1)
@@ -162,9 +189,30 @@ def test_kl_of_near_twins(back_end, noise, dtype):
     )
     loss = ml.kl_div(inputs, targets, space="logits")
     want = oracle.kl_div(to_numpy(inputs), to_numpy(targets), np.ones(64), "logits", 0)
-    assert loss_error(loss, want.loss, KL_SLACK) <= 1
+    assert loss_error(loss, want.loss, SLACK) <= 1
     assert loss.min() >= (1e-4 if noise == 0.05 else 0)
+    mixture = ml.js_div(inputs[:8], targets[:8], space="logits")
+    want = oracle.js_div(to_numpy(inputs[:8]), to_numpy(targets[:8]), np.ones(8), "logits")
+    assert loss_error(mixture, want.loss, SLACK) <= 1
+    assert mixture.min() >= (2e-5 if noise == 0.05 else 0)
+    back_end.assert_ran(loss_only=2)
+
+
+def test_js_wide_gap(back_end):
+    loss = ml.js_div(mx.zeros(2), mx.array([0.0, -100]), space="logits")
+    assert loss.item() == near(0.215761554)
     back_end.assert_ran(loss_only=1)
+
+
+@pytest.mark.parametrize("space", SPACES)
+@pytest.mark.parametrize(
+    "beta, expected", [(0, 0.368064207), (0.1, 0.033602999), (0.5, 0.101749225), (1, 0.510825624)]
+)
+def test_js_beta(back_end, beta, expected, space):
+    operands = [mx.array([0.5, 0.5]), mx.array([0.9, 0.1])]
+    operands = operands if space == "probs" else map(mx.log, operands)
+    assert ml.js_div(*operands, space=space, beta=beta).item() == near(expected)
+    back_end.assert_ran(loss_only=int(space == "logits" or beta in (0, 1)))
 
 
 def test_over_2_31_elements(device):

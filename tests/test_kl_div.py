@@ -1,3 +1,5 @@
+import itertools
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -5,16 +7,23 @@ import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from judge import AWKWARD_CLASSES, FLOATS, SPACES, cotangent_for, in_space, judge_kl_div, normal
+from judge import (
+    AWKWARD_CLASSES,
+    FLOATS,
+    LAYOUTS,
+    SPACES,
+    cotangent_for,
+    in_space,
+    judge_kl_div,
+    laid_out,
+    normal,
+    pair,
+)
 
 import mlx_losses as ml
-from mlx_losses._accuracy import KL_SLACK, field_error, loss_error, to_numpy
+from mlx_losses._accuracy import SLACK, field_error, loss_error, to_numpy
 
 REDUCTIONS = ["none", "elementwise"]
-
-
-def pair(shape, space, dtypes=(mx.float32, mx.float32), scale=3.0, seed=0):
-    return [in_space(normal(shape, scale, seed=seed + i), space, dtypes[i]) for i in (0, 1)]
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
@@ -31,12 +40,61 @@ def test_matches_float64(back_end, classes, dtype, space, reduction):
     rows=st.lists(st.integers(1, 4), max_size=2).map(tuple),
     classes=st.integers(2, 300),
     dtypes=st.tuples(st.sampled_from(FLOATS), st.sampled_from(FLOATS)),
-    space=st.sampled_from(SPACES),
+    spaces=st.tuples(st.sampled_from(SPACES), st.sampled_from(SPACES)),
+    temperature=st.sampled_from([1, 0.7, 4]),
     reduction=st.sampled_from(REDUCTIONS),
+    layout=st.sampled_from(LAYOUTS),
     seed=st.integers(0, 99),
 )
-def test_random_cases(back_end, rows, classes, dtypes, space, reduction, seed):
-    judge_kl_div(back_end, *pair((*rows, classes), space, dtypes, 1.0, seed), space, reduction)
+def test_random_cases(
+    back_end, rows, classes, dtypes, spaces, temperature, reduction, layout, seed
+):
+    operands = (laid_out(x, layout) for x in pair((*rows, classes), spaces, dtypes, 1.0, seed))
+    temperature = temperature if "logits" in spaces else 1
+    options = {"target_space": spaces[1], "temperature": temperature}
+    judge_kl_div(back_end, *operands, spaces[0], reduction, **options)
+
+
+MIXED = list(itertools.permutations(SPACES, 2))
+
+
+@pytest.mark.parametrize("spaces", MIXED, ids=str)
+@pytest.mark.parametrize("classes", [33, 20011])
+def test_mixed_spaces(back_end, classes, spaces):
+    judge_kl_div(back_end, *pair((2, classes), spaces), spaces[0], target_space=spaces[1])
+
+
+@pytest.mark.parametrize("eps", [0.0, None])
+@pytest.mark.parametrize("spaces", MIXED, ids=str)
+def test_masked_classes_in_mixed_spaces(back_end, spaces, eps):
+    inputs, targets = pair((2, 100), "logits")
+    inputs[:, :40] = targets[:, :60] = -mx.inf
+    operands = in_space(inputs, spaces[0]), in_space(targets, spaces[1])
+    eps = eps if "probs" in spaces else None
+    loss, _ = judge_kl_div(back_end, *operands, spaces[0], eps=eps, target_space=spaces[1])
+    assert mx.isfinite(loss).all()
+
+
+def test_given_targets_need_not_sum_to_one(back_end):
+    inputs, targets = pair((2, 50), ("logits", "probs"))
+    judge_kl_div(back_end, inputs, targets * 3, "logits", target_space="probs", temperature=2)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("function", [ml.kl_div, ml.js_div])
+def test_weights_scale_rows_and_stay_out_of_the_divisor(device, function, reduction):
+    inputs, targets, weights = *pair((3, 9, 2), "logits"), normal((3, 2))
+    rows = to_numpy(function(inputs, targets, 1, space="logits"))
+    device.assert_ran(loss_only=1)
+
+    def loss(x, w):
+        return function(x, targets, 1, reduction, space="logits", weights=w).sum()
+
+    value, (_, by_weight) = mx.value_and_grad(loss, (0, 1))(inputs, weights)
+    count = 6 if reduction == "mean" else 1
+    assert loss_error(value, (rows * to_numpy(weights)).sum() / count) <= 1
+    assert field_error(by_weight, rows / count) <= 1
+    device.assert_ran(with_gradients=1)
 
 
 @pytest.mark.parametrize("space", SPACES)
@@ -56,17 +114,22 @@ def test_flat_distributions(back_end):
     judge_kl_div(back_end, normal((1, 20000), 0.01), normal((1, 20000), 0.3, seed=1), "logits")
 
 
-def test_equal_logits_give_exact_zeros(device):
+@pytest.mark.parametrize("temperature", [1, 0.3])
+@pytest.mark.parametrize("function", [ml.kl_div, ml.js_div])
+def test_equal_logits_give_exact_zeros(device, function, temperature):
     logits = normal((3, 1000))
     loss, grads = mx.vjp(
-        lambda x, t: ml.kl_div(x, t, space="logits"), [logits, logits], [mx.ones(3)]
+        lambda x, t: function(x, t, space="logits", temperature=temperature),
+        [logits, logits],
+        [mx.ones(3)],
     )
     assert not any(to_numpy(result).any() for result in loss + grads)
 
 
-def test_logits_may_differ_by_an_offset(back_end):
+@pytest.mark.parametrize("temperature", [1, 0.7])
+def test_logits_may_differ_by_an_offset(back_end, temperature):
     inputs, targets = pair((2, 500), "logits")
-    judge_kl_div(back_end, inputs + 1e4, targets - 300, "logits")
+    judge_kl_div(back_end, inputs + 1e4, targets - 300, "logits", temperature=temperature)
 
 
 @pytest.mark.parametrize("inputs", [[12.0, 0, 1], [0.0, 9, 1]], ids=["agreeing", "disagreeing"])
@@ -198,5 +261,5 @@ def test_flat_array_of_more_than_2_26_elements(device):
     assert field_error(mx.array(terms[:period]), want.loss) <= 1
     assert np.array_equal(terms, np.resize(terms[:period], size))
     total = want.loss.sum() * (size // period) + want.loss[: size % period].sum()
-    assert loss_error(ml.kl_div(inputs, targets, space="probs"), np.array(total), KL_SLACK) <= 1
+    assert loss_error(ml.kl_div(inputs, targets, space="probs"), np.array(total), SLACK) <= 1
     device.assert_ran(loss_only=2)

@@ -64,6 +64,10 @@ LOSSES = {
         for space in SPACES
         for wanted in ([0], [1], [0, 1])
     },
+    "soft targets": ("probs", lambda x, t: ml.cross_entropy(x, t, softcap=2).sum(), [0, 1]),
+    "token_stats": ("logits", lambda x, _: ml.token_stats(x, [3, -1]).entropy.sum(), [0]),
+    "mixed": ("probs", lambda x, t: ml.kl_div(x, t, target_space="logits").sum(), [0, 1]),
+    "js_div": ("logits", lambda x, t: ml.js_div(x, t, space="logits").sum(), [0, 1]),
     "elementwise": ("probs", divergence("probs", "elementwise"), [0, 1]),
 }
 
@@ -127,15 +131,23 @@ def test_logits_of_two_losses_get_the_sum(device, wrap):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
-@pytest.mark.parametrize("name", ["plain", "smoothed and masked", "kl_div"])
+@pytest.mark.parametrize(
+    "name", ["plain", "masked", "options", "soft", "stats", "kl_div", "mixed", "js_div"]
+)
 def test_memory_beyond_the_gradient_is_under_one_percent(device, name, wrap):
     logits, teacher = (normal((4, 32, 32000), dtype=mx.bfloat16, seed=seed) for seed in (0, 1))
-    targets, mask = labels((4, 32), 32000), normal((4, 32)) > 0
-    mx.eval(logits, teacher, targets, mask)
+    targets, mask, by_class = labels((4, 32), 32000), normal((4, 32)) > 0, mx.ones(32000)
+    mx.eval(logits, teacher, targets, mask, by_class)
+    options = {"label_smoothing": 0.1, "class_weights": by_class, "z_loss": 1e-4, "softcap": 30}
     loss = {
         "plain": lambda x: ml.cross_entropy(x, targets, reduction="mean"),
-        "smoothed and masked": lambda x: (ml.cross_entropy(x, targets, None, -1, 0.1) * mask).sum(),
+        "masked": lambda x: (ml.cross_entropy(x, targets, None, -1, 0.1) * mask).sum(),
+        "options": lambda x: ml.cross_entropy(x, targets, reduction="mean", **options),
+        "soft": lambda x: ml.cross_entropy(x, teacher, **options).sum(),
+        "stats": lambda x: ml.token_stats(x, targets).entropy.sum(),
         "kl_div": lambda x: ml.kl_div(x, teacher, reduction="mean", space="logits"),
+        "mixed": lambda x: ml.kl_div(x, teacher, space="logits", target_space="log_probs").sum(),
+        "js_div": lambda x: ml.js_div(x, teacher, space="logits", temperature=2).sum(),
     }[name]
     forward, both, percent = wrap(loss), wrap(mx.value_and_grad(loss)), logits.nbytes / 100
     assert peak_bytes(forward(logits)) < percent

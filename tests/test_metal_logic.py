@@ -22,18 +22,22 @@ MUTATED = next(v for v in _core.gpu_variants() if v.kernel == "cross_entropy")
 
 def cases(thread_limit):
     """Every variant under every limit. The small teams, which no limit changes, take turns."""
-    for number, variant in enumerate(_core.gpu_variants()):
-        yield variant, WHOLE_THREADGROUP
-        if THREAD_LIMITS[number % len(THREAD_LIMITS)] == thread_limit:
-            yield from ((variant, shape) for shape in check.SHAPES[:-1])
+    turn = THREAD_LIMITS.index(thread_limit)
+    for number, variant in enumerate(v for v in _core.gpu_variants() if not v.lean):
+        settings = check.settings(variant.kernel)
+        shapes = [WHOLE_THREADGROUP]
+        if number % len(THREAD_LIMITS) == turn:
+            shapes += check.SHAPES[:-1]
+        for place, shape in enumerate(shapes, number + turn):
+            yield check.Case(variant, shape, settings[place % len(settings)])
 
 
 @pytest.mark.parametrize("thread_limit", THREAD_LIMITS)
 @pytest.mark.parametrize("sanitizer", ["address and undefined", "thread"])
 def test_variants(sanitizer, thread_limit):
     with emulator.running(emulator.gpu(sanitizer), thread_limit):
-        for variant, shape in cases(thread_limit):
-            assert check.check_variant(variant, shape, repeats=1).passed, (variant.name(), shape)
+        for case in cases(thread_limit):
+            assert check.check_case(case, repeats=1).passed, str(case)
             loss_only, with_gradients, in_place = _core.take_kernel_counts()
             assert (loss_only, with_gradients) == (1, 2)
             assert in_place > 0
@@ -42,9 +46,10 @@ def test_variants(sanitizer, thread_limit):
 @pytest.mark.parametrize("kernel", check.kernels())
 @pytest.mark.parametrize("sanitizer", ["address and undefined", "thread"])
 def test_cut_rows(sanitizer, kernel):
-    variant = next(variant for variant, shape in check.cases(kernel) if shape == check.CUT_ROW)
+    *_, case = check.cases(kernel)
+    assert case.shape == check.CUT_ROW
     with emulator.running(emulator.gpu(sanitizer), thread_limit=96):
-        assert check.check_variant(variant, check.CUT_ROW, repeats=1).passed
+        assert check.check_case(case, repeats=1).passed
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
@@ -104,16 +109,16 @@ def test_a_broken_kernel_is_caught(sanitizer, edit, complaint):
     "edit",
     [
         without(" barrier();", 0),
-        lambda source: source.replace("buffer(2)", "buffer(6)"),
-        lambda source: source.replace(
-            "float label_smoothing;\n  float eps;", "float eps;\n  float label_smoothing;"
-        ),
+        lambda source: source.replace("buffer(3)", "buffer(7)"),
+        lambda source: source.replace("float z_loss;\n  float eps;", "float eps;\n  float z_loss;"),
     ],
     ids=["no barrier", "wrong buffer index", "wrong scalar layout"],
 )
 def test_a_wrong_kernel_gives_wrong_values(edit):
     with emulator.running(emulator.gpu(None, MUTATED.name(), edit)):
-        assert not check.check_variant(MUTATED, (4, 3001), repeats=1).passed
+        assert not check.check_case(
+            check.Case(MUTATED, (4, 3001), check.Setting()), repeats=1
+        ).passed
 
 
 def test_a_kernel_that_does_not_compile_names_the_way_out():

@@ -350,10 +350,25 @@ def whole_losses(reduction):
     def cross_entropy(x, y):
         return ml.cross_entropy(x, y.argmax(-1), label_smoothing=0.1, reduction=reduction).sum()
 
-    return [cross_entropy, *map(divergence, SPACES)]
+    def soft(x, y):
+        return ml.cross_entropy(x, mx.abs(y), reduction=reduction, z_loss=0.1, softcap=4).sum()
+
+    def stats(x, y):
+        found = ml.token_stats(x, y.argmax(-1), logit_scale=0.5)
+        return (found.log_prob + found.entropy).sum()
+
+    def mixed(x, y):
+        return ml.kl_div(
+            x, -mx.abs(y), -1, reduction, space="logits", target_space="log_probs"
+        ).sum()
+
+    def js_div(x, y):
+        return ml.js_div(x, y, reduction=reduction, space="logits", temperature=2).sum()
+
+    return [cross_entropy, soft, stats, mixed, js_div, *map(divergence, SPACES)]
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(8))
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 def test_built_in_reductions_take_one_kernel(device, reduction, number):
     mx.eval(
@@ -362,7 +377,7 @@ def test_built_in_reductions_take_one_kernel(device, reduction, number):
     device.assert_ran(with_gradients=1)
 
 
-@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("number", range(8))
 def test_shapeless_compile_follows_rows_and_classes(device_or_reference, number):
     traces, step = [], mx.value_and_grad(whole_losses("mean")[number])
     compiled = mx.compile(lambda x, y: traces.append(1) or step(x, y), shapeless=True)
@@ -380,6 +395,31 @@ def test_shapeless_compile_checks_the_shapes_it_is_given(device):
         assert mx.array_equal(compiled(*arguments), ml.cross_entropy(*arguments))
     with pytest.raises(ValueError, match=r"\[cross_entropy\].*\(8,9\).*\(8\).*\(4\)"):
         compiled(normal((8, 9)), labels((4,), 9))
+
+
+def weighted_step(logits, targets, class_weights):
+    return mx.value_and_grad(
+        lambda x: ml.cross_entropy(x, targets, None, -1, 0.1, "mean", class_weights=class_weights)
+    )(logits)
+
+
+def test_shapeless_compile_follows_the_class_weights(device):
+    compiled = mx.compile(weighted_step, shapeless=True)
+    for rows, classes in [(4, 9), (6, 40)]:
+        arguments = normal((rows, classes)), labels((rows,), classes), abs(normal((classes,)))
+        assert_same_trees(compiled(*arguments), weighted_step(*arguments), 1e-5)
+    with pytest.raises(ValueError, match=r"class_weights of shape \(40\), not \(9\)"):
+        compiled(*arguments[:2], mx.ones(9))
+
+
+@pytest.mark.parametrize("logits_axis", [0, None])
+def test_vmap_over_class_weights(device, logits_axis):
+    logits, targets, weights = normal((3, 4, 9)), labels((4,), 9), abs(normal((9, 3), seed=1))
+    each = [weighted_step(logits[i * (logits_axis == 0)], targets, weights[:, i]) for i in range(3)]
+    got = mx.vmap(weighted_step, (logits_axis, None, 1))(
+        logits if logits_axis == 0 else logits[0], targets, weights
+    )
+    assert_same_trees(got, [mx.stack(results) for results in zip(*each, strict=True)], 1e-5)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (2, 1)], ids=str)
@@ -418,7 +458,9 @@ def test_stream_argument_holds_for_every_op(device_or_reference):
         normal((3, 5)),
         in_space(x, "probs"),
     )
-    mx.eval(x, targets, weights, probs)
+    by_class, by_row = mx.ones(4, mx.float16), labels((3, 4), 5)
+    options = {"class_weights": by_class, "z_loss": 1, "softcap": 2, "stream": stream}
+    mx.eval(x, targets, weights, probs, by_class, by_row)
 
     # A stream belongs to the thread that made it, so an op on the default stream of a thread
     # that has ended cannot be evaluated.
@@ -427,6 +469,10 @@ def test_stream_argument_holds_for_every_op(device_or_reference):
             ml.cross_entropy(x, targets, weights, 1, 0.1, "mean", ignore_index=1, stream=stream),
             ml.cross_entropy(x, probs, None, 1, 0.1, "mean", stream=stream),
             ml.kl_div(x, weights[0, 0].item(), (0, 2), "mean", space="logits", stream=stream),
+            ml.cross_entropy(x, targets, None, 1, 0.1, "mean", **options),
+            vars(ml.token_stats(x, by_row, ignore_index=1, stream=stream)),
+            ml.js_div(x, probs, 1, "mean", space="logits", weights=weights, stream=stream),
+            ml.js_div(probs, probs, space="probs", stream=stream),
             ml.kl_div(probs, probs, 0, "elementwise", space="probs", stream=stream),
         ]
 

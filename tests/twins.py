@@ -25,13 +25,13 @@ def log_softmax(x):
     return x - mx.logsumexp(x, -1, keepdims=True)
 
 
-def _cross_entropy(smoothing):
+def _cross_entropy():
     def ours(h, w):
-        return ml.cross_entropy(h @ w.T, labels((ROWS,), CLASSES), label_smoothing=smoothing)
+        return ml.cross_entropy(h @ w.T, labels((ROWS,), CLASSES))
 
     def stock(h, w):
         one_hot = labels((ROWS, 1), CLASSES) == mx.arange(CLASSES)
-        return -(((1 - smoothing) * one_hot + smoothing / CLASSES) * log_softmax(h @ w.T)).sum(-1)
+        return -(one_hot * log_softmax(h @ w.T)).sum(-1)
 
     return ours, stock
 
@@ -56,9 +56,56 @@ def _kl_div(space, reduction):
     return ours, stock
 
 
+CLASS_WEIGHTS = mx.array([0.5, 1, 2, 1, 0.25, 1, 3, 1])
+
+
+def _with_every_option(soft):
+    def targets(h, w):
+        return mx.sigmoid(mx.sin(h) @ w.T) / 4 if soft else labels((ROWS,), CLASSES)
+
+    def ours(h, w):
+        options = {"class_weights": CLASS_WEIGHTS, "z_loss": 0.1, "logit_scale": 0.7, "softcap": 3}
+        return ml.cross_entropy(h @ w.T, targets(h, w), label_smoothing=0.1, **options)
+
+    def stock(h, w):
+        z, t = 3 * mx.tanh(h @ w.T * 0.7 / 3), targets(h, w)
+        t = t if soft else t[:, None] == mx.arange(CLASSES)
+        mass = CLASS_WEIGHTS * (0.9 * t + 0.1 / CLASSES)
+        return -(mass * log_softmax(z)).sum(-1) + 0.1 * mx.logsumexp(z, -1) ** 2
+
+    return ours, stock
+
+
+def _token_stats():
+    def ours(h, w):
+        stats = ml.token_stats(h @ w.T, labels((ROWS,), CLASSES))
+        return stats.entropy - stats.log_prob + stats.logsumexp / 4
+
+    def stock(h, w):
+        log_q, one_hot = log_softmax(h @ w.T), labels((ROWS, 1), CLASSES) == mx.arange(CLASSES)
+        return -((mx.exp(log_q) + one_hot) * log_q).sum(-1) + mx.logsumexp(h @ w.T, -1) / 4
+
+    return ours, stock
+
+
+def _js_div():
+    def ours(h, w):
+        return ml.js_div(h @ w.T, mx.sin(h) @ w.T, space="logits", beta=0.3, temperature=0.5)
+
+    def stock(h, w):
+        q, p = (mx.exp(log_softmax(2 * x @ w.T)) for x in (h, mx.sin(h)))
+        m = 0.3 * p + 0.7 * q
+        return (0.3 * p * mx.log(p / m) + 0.7 * q * mx.log(q / m)).sum(-1)
+
+    return ours, stock
+
+
 TWINS = {
-    "cross_entropy": _cross_entropy(0.0),
-    "smoothed": _cross_entropy(0.1),
+    "cross_entropy": _cross_entropy(),
+    "every_option": _with_every_option(soft=False),
+    "soft_targets": _with_every_option(soft=True),
+    "token_stats": _token_stats(),
+    "js_logits": _js_div(),
     "kl_logits": _kl_div("logits", "none"),
     "kl_log_probs": _kl_div("log_probs", "none"),
     "kl_probs_elementwise": _kl_div("probs", "elementwise"),

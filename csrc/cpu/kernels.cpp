@@ -11,9 +11,12 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define LOSS_LEAN false
 
 // Metal's address spaces.
+#define device
 #define thread
 #define constant
 
@@ -45,7 +48,7 @@ void run(
 } // namespace
 
 Kernel FIND_KERNEL(const char* name) {
-#define MATCH(kernel, targets)                \
+#define MATCH(kernel, form)                   \
   if (__builtin_strcmp(name, #kernel) == 0) { \
     return run<kernel<Row<Buffers>>>;         \
   }

@@ -19,6 +19,7 @@ struct Pointer {
 struct Buffers {
   Pointer inputs;
   Pointer targets;
+  float* class_weights;
   float* cotangent;
   float* loss;
   Pointer inputs_grad;

@@ -79,36 +79,58 @@ INLINE Lanes min(Lanes a, Lanes b) {
 }
 
 // Several vectors go through each line together, which hides its latency.
+#define ALL UNROLL for (int i = 0; i < kCount; ++i)
+
+constexpr float kLn2 = 0.693147181f;
+// Adding this rounds to a whole number n, and leaves n with the exponent's bias
+// in the low bits.
+constexpr float kRounder = 0x1.8p23f + 127.0f;
+
+// r becomes 2^n exp(r * unit). The fit is good to 1.1e-7 where that product is
+// within ln 2 / 2 of 0. For n = -127 the result is 0, and for 128 infinity.
+template <int kCount>
+INLINE void
+finish_exp(Lanes (&r)[kCount], const Lanes (&rounded)[kCount], double unit) {
+  const double square = unit * unit;
+  Lanes series[kCount];
+  ALL series[i] = r[i] * float(0.00831247785 * square * square * unit) +
+      float(0.0418905508 * square * square);
+  ALL series[i] = series[i] * r[i] + float(0.166671163 * square * unit);
+  ALL series[i] = series[i] * r[i] + float(0.499992288 * square);
+  ALL series[i] = series[i] * r[i] + float(unit);
+  ALL series[i] = series[i] * r[i] + 1.0f;
+  ALL r[i] = series[i] * Lanes(Bits(rounded[i]) << 23);
+}
+
+template <int kCount>
+INLINE void exp2_in_place(Lanes (&x)[kCount]) {
+  Lanes rounded[kCount];
+  ALL x[i] = max(splat(-127.0f), x[i]);
+  ALL rounded[i] = x[i] + kRounder;
+  ALL x[i] -= rounded[i] - kRounder;
+  finish_exp(x, rounded, kLn2);
+}
+
 template <int kCount>
 INLINE void exp_in_place(Lanes (&x)[kCount]) {
-#define ALL UNROLL for (int i = 0; i < kCount; ++i)
-  // At these limits 2^n below is 0 and infinity.
+  Lanes rounded[kCount];
   ALL x[i] = min(splat(89.0f), max(splat(-88.0f), x[i]));
-  // x = n ln 2 + r. The addition rounds, and leaves n with the exponent's bias
-  // in the low bits.
-  constexpr float kRounder = 0x1.8p23f + 127.0f;
-  Lanes rounded[kCount], series[kCount];
   ALL rounded[i] = x[i] * 1.44269504f + kRounder;
 #if defined(__x86_64__) && !defined(__FMA__)
   // Without a fused multiply-add, only a shortened ln 2 multiplies exactly.
   ALL x[i] -= (rounded[i] - kRounder) * 0.693359375f;
   ALL x[i] += (rounded[i] - kRounder) * 2.12194440e-4f;
 #else
-  ALL x[i] -= (rounded[i] - kRounder) * 0.693147181f;
+  ALL x[i] -= (rounded[i] - kRounder) * kLn2;
 #endif
-  // A minimax fit for |r| <= ln 2 / 2, good to 1.1e-7.
-  ALL series[i] = x[i] * 0.00831247785f + 0.0418905508f;
-  ALL series[i] = series[i] * x[i] + 0.166671163f;
-  ALL series[i] = series[i] * x[i] + 0.499992288f;
-  ALL series[i] = series[i] * x[i] + 1.0f;
-  ALL series[i] = series[i] * x[i] + 1.0f;
-  ALL x[i] = series[i] * Lanes(Bits(rounded[i]) << 23);
-#undef ALL
+  finish_exp(x, rounded, 1);
 }
 
-INLINE Lanes exp(Lanes x) {
+#undef ALL
+
+INLINE Lanes exp2(Lanes x) {
   Lanes one[1] = {x};
-  exp_in_place(one);
+  exp2_in_place(one);
   return one[0];
 }
 
@@ -125,7 +147,7 @@ INLINE Lanes log(Lanes x) {
   const Lanes z = s * s;
   const Lanes series =
       (((z * (2.0f / 9) + 2.0f / 7) * z + 2.0f / 5) * z + 2.0f / 3) * z + 2.0f;
-  const Lanes result = n * 0.693147181f + s * series;
+  const Lanes result = n * kLn2 + s * series;
   const Lanes special = x == 0.0f ? splat(-kInfinity)
       : x > 0.0f                  ? x
                                   : splat(kNaN);
@@ -150,8 +172,8 @@ INLINE float max(float a, float b) {
   return a > b ? a : b;
 }
 
-INLINE float exp(float x) {
-  return __builtin_expf(x);
+INLINE float exp2(float x) {
+  return exp2(splat(x))[0];
 }
 
 INLINE float log(float x) {

@@ -71,7 +71,8 @@ INLINE void copy_tail(void* to, const void* from, int bytes) {
 
 // A row's tail goes through a whole pack on the stack. Packs are not aligned
 // here, so there is no head and the first slot is always 0.
-INLINE Pack
+// Inlined in every sweep, these would triple the time to compile.
+NOINLINE Pack
 load_slots(Pointer from, int64_t index, int, int end, float padding) {
   Pack staged{};
   copy_tail(&staged, address(from, index), end * item_size(from));
@@ -79,7 +80,8 @@ load_slots(Pointer from, int64_t index, int, int end, float padding) {
       slot_numbers() < float(end), load({&staged, from.type}, 0), padding);
 }
 
-INLINE void store_slots(Pointer to, int64_t index, int, int end, Pack values) {
+NOINLINE void
+store_slots(Pointer to, int64_t index, int, int end, Pack values) {
   Pack staged;
   store({&staged, to.type}, 0, values);
   copy_tail(address(to, index), &staged, end * item_size(to));

@@ -2,13 +2,18 @@
 // without a kernel, and MLX_LOSSES_REFERENCE=1.
 #pragma once
 
-#include "csrc/loss.h"
+#include "csrc/formulas/plain.h"
 
 namespace mlx_losses::plain {
 
-Formula cross_entropy, soft_cross_entropy;
-Formula kl_log_probs, kl_log_probs_elementwise;
-Formula kl_probs, kl_probs_elementwise;
+Formula cross_entropy, soft_cross_entropy, token_stats;
+Formula kl_given, kl_given_elementwise;
 Formula kl_logits, kl_logits_elementwise;
+Formula js_logits, js_logits_elementwise;
+Formula js_given, js_given_elementwise;
+
+// The same formula reads every space.
+constexpr Formula* kl_mixed = kl_given;
+constexpr Formula* kl_mixed_elementwise = kl_given_elementwise;
 
 } // namespace mlx_losses::plain

@@ -1,133 +1,146 @@
 #include "csrc/formulas/plain.h"
 
+#include <cmath>
 #include <numeric>
 
 namespace mlx_losses::plain {
 namespace {
 
-using mx::array;
-
-std::vector<int> last_axes(int count, int ndim) {
+std::vector<int> last_axes(int count, const Tensor& of) {
   std::vector<int> axes(count);
-  std::iota(axes.begin(), axes.end(), ndim - count);
+  std::iota(axes.begin(), axes.end(), int(of.array.ndim()) - count);
   return axes;
 }
 
 // A GPU has no float64, and adds in a tree.
-array for_summing(const array& x, mx::Stream s) {
-  return s.device == mx::Device::cpu ? mx::astype(x, mx::float64, s) : x;
+Tensor for_summing(const Tensor& x) {
+  return x.stream.device == mx::Device::cpu ? x.as(mx::float64) : x;
+}
+
+Tensor widen(const Arrays& operands, int operand, mx::Stream stream) {
+  const bool is_double = operands[kInputs].dtype() == mx::float64 ||
+      operands[kTargets].dtype() == mx::float64;
+  const Tensor x{operands[operand], stream};
+  return x.array.dtype() == mx::int64
+      ? x
+      : x.as(is_double ? mx::float64 : mx::float32);
+}
+
+// tanh(x * squeeze), where -inf stays -inf.
+Tensor squash(const Tensor& x, double squeeze) {
+  const Tensor masked = x == -INFINITY;
+  const Tensor u = where(masked, 0, x) * squeeze;
+  // MLX's derivative, 1 - tanh^2, cancels where tanh saturates. This form's
+  // does not.
+  const Tensor sign = where(u < 0, -1, u.number(1));
+  const Tensor e = exp(-2 * sign * u);
+  const Tensor moving = -2 * sign * (e / (e + 1));
+  return where(
+      masked, -INFINITY, constant(tanh(u)) + (moving - constant(moving)));
+}
+
+Tensor class_numbers(const Tensor& like) {
+  const mx::Stream s = like.stream;
+  const mx::array ones = mx::ones_like(constant(like).array, mx::int32, s);
+  return like.with(mx::cumsum(ones, -1, false, false, s));
 }
 
 } // namespace
 
-array total(const array& x, int axes, mx::Stream s) {
+Tensor total(const Tensor& x, int axes) {
   if (axes == 0) {
     return x;
   }
-  const array sum =
-      mx::sum(for_summing(x, s), last_axes(axes, x.ndim()), false, s);
-  return mx::astype(sum, x.dtype(), s);
+  return x
+      .with(mx::sum(for_summing(x).array, last_axes(axes, x), false, x.stream))
+      .as(x.array.dtype());
 }
 
-array count(const array& x, int axes, mx::Dtype dtype, mx::Stream s) {
+Tensor count(const Tensor& x, int axes, mx::Dtype dtype) {
   // Counted as an integer, the one type that every back end can count in.
-  const array size =
-      mx::number_of_elements(x, last_axes(axes, x.ndim()), false, mx::int64, s);
-  return mx::astype(size, dtype, s);
+  const mx::array size = mx::number_of_elements(
+      x.array, last_axes(axes, x), false, mx::int64, x.stream);
+  return x.with(size).as(dtype);
 }
 
-Rows::Rows(
-    const array& inputs,
-    const array& targets,
-    const Options& options,
-    mx::Stream stream)
-    : axes_(options.row_axes),
-      dtype_(
-          inputs.dtype() == mx::float64 || targets.dtype() == mx::float64
-              ? mx::float64
-              : mx::float32),
-      s_(stream) {}
-
-array Rows::widen(const array& x) const {
-  return mx::astype(x, dtype_, s_);
+Tensor weigh(const Tensor& weight, const Tensor& value) {
+  return weight * where(weight == 0, 0, value);
 }
 
-array Rows::number(double value) const {
-  return array(value, dtype_);
-}
-
-array Rows::total(const array& x) const {
-  return plain::total(x, axes_, s_);
-}
-
-array Rows::classes(const array& x) const {
-  return count(x, axes_, dtype_, s_);
-}
-
-array Rows::spread(const array& per_row, const array& like) const {
-  // The gradient of a broadcast is a sum too.
-  const array column = mx::expand_dims(
-      for_summing(per_row, s_), last_axes(axes_, like.ndim()), s_);
-  return widen(
-      mx::broadcast_arrays({column, mx::stop_gradient(like, s_)}, s_)[0]);
-}
-
-array Rows::one_hot(const array& index, const array& like) const {
-  const array ones = mx::ones_like(mx::stop_gradient(like, s_), mx::int32, s_);
-  const array classes = mx::cumsum(ones, -1, false, false, s_);
-  return mx::equal(classes, mx::expand_dims(index, -1, s_), s_);
-}
-
-array Rows::fill(const array& x, const array& mask, double value) const {
-  return mx::where(mx::stop_gradient(mask, s_), number(value), x, s_);
-}
-
-array Rows::log_ratio(const array& a, const array& b, double offset) const {
-  const array bottom = mx::add(b, number(offset), s_);
-  const array rough = mx::subtract(
-      mx::log(mx::add(a, number(offset), s_), s_), mx::log(bottom, s_), s_);
+Tensor log_ratio(const Tensor& a, const Tensor& b, double offset) {
+  const Tensor rough = log(a + offset) - log(b + offset);
   // The difference of logarithms has the better derivative, log1p the better
   // value.
-  const array change = mx::divide(mx::subtract(a, b, s_), bottom, s_);
-  const array close = mx::less(mx::abs(change, s_), number(0.5), s_);
-  const array error = mx::subtract(mx::log1p(change, s_), rough, s_);
-  const array correction = mx::where(close, error, number(0), s_);
-  return mx::add(rough, mx::stop_gradient(correction, s_), s_);
+  const Tensor change = (a - b) / (b + offset);
+  return rough + constant(where(abs(change) < 0.5, log1p(change) - rough, 0));
 }
 
-Rows::Softmax Rows::softmax(const array& x) const {
-  if (x.size() == 0) { // MLX takes no maximum of an empty array.
-    return {x, total(x)};
+Rows::Rows(const Arrays& operands, const Options& options, mx::Stream stream)
+    : options(options),
+      inputs(widen(operands, kInputs, stream)),
+      targets(widen(operands, kTargets, stream)),
+      class_weights(
+          operands.size() > kClassWeights
+              ? std::optional(widen(operands, kClassWeights, stream))
+              : std::nullopt) {}
+
+Tensor Rows::total(const Tensor& x) const {
+  return plain::total(x, options.row_axes);
+}
+
+Tensor Rows::classes() const {
+  return count(inputs, options.row_axes, inputs.array.dtype());
+}
+
+Tensor Rows::column(const Tensor& per_row) const {
+  return per_row.with(
+      mx::expand_dims(
+          per_row.array, last_axes(options.row_axes, inputs), per_row.stream));
+}
+
+Tensor Rows::spread(const Tensor& per_row) const {
+  // The gradient of a broadcast is a sum too.
+  const Arrays pair = mx::broadcast_arrays(
+      {column(for_summing(per_row)).array, constant(inputs).array},
+      inputs.stream);
+  return inputs.with(pair[0]).as(inputs.array.dtype());
+}
+
+Softmax softmax(const Rows& rows, const Tensor& logits, const Side& side) {
+  if (logits.array.size() == 0) { // MLX takes no maximum of an empty array.
+    return {logits, rows.total(logits), logits, logits, rows.total(logits)};
   }
-  const array peak = mx::max(x, last_axes(axes_, x.ndim()), true, s_);
-  const array z = mx::subtract(x, mx::stop_gradient(peak, s_), s_);
+  const Tensor x = side.cap > 0 ? squash(logits, side.squeeze()) : logits;
+  const Tensor peak = constant(x.with(
+      mx::max(x.array, last_axes(rows.options.row_axes, x), false, x.stream)));
+  const Tensor offset = x - rows.column(peak);
+  const Tensor z = side.gain() == 1 ? offset : offset * side.gain();
 
   // Where the peak holds over half the probability, its own terms are made
   // constants. Its gradient then comes out as minus the sum of the others',
   // with no `p - 1` to round away. Elsewhere that sum would only gather errors.
-  const array confident =
-      mx::stop_gradient(mx::less(total(mx::exp(z, s_)), number(2), s_), s_);
-  const array is_peak = mx::stop_gradient(
-      mx::logical_and(
-          mx::equal(z, number(0), s_),
-          mx::expand_dims(confident, last_axes(axes_, x.ndim()), s_),
-          s_),
-      s_);
-  const array at_peak = spread(total(mx::where(is_peak, z, number(0), s_)), z);
-  const array shifted = fill(mx::subtract(z, at_peak, s_), is_peak, 0);
-  const array sum = total(fill(mx::exp(shifted, s_), is_peak, 0));
-  return {shifted, mx::subtract(sum, fill(number(1), confident, 0), s_)};
+  const Tensor confident = rows.total(exp(z)) < 2;
+  const Tensor is_peak = z == 0 && rows.column(confident);
+  const Tensor at_peak = rows.total(where(is_peak, z, 0));
+  const Tensor shifted = where(is_peak, 0, z - rows.spread(at_peak));
+  const Tensor exps = exp(shifted);
+  const Tensor rest =
+      rows.total(where(is_peak, 0, exps)) - where(confident, 0, z.number(1));
+  return {
+      shifted,
+      rest,
+      exps / rows.spread(rest + 1),
+      shifted - rows.spread(log1p(rest)),
+      peak * side.gain() + at_peak + log1p(rest)};
 }
 
-array Rows::probs(const Softmax& softmax) const {
-  const array sum =
-      spread(mx::add(softmax.rest, number(1), s_), softmax.shifted);
-  return mx::divide(mx::exp(softmax.shifted, s_), sum, s_);
-}
-
-array Rows::log_probs(const Softmax& softmax) const {
-  const array log_sum = spread(mx::log1p(softmax.rest, s_), softmax.shifted);
-  return mx::subtract(softmax.shifted, log_sum, s_);
-}
+Labelled::Labelled(const Rows& rows)
+    : ignored(rows.targets < 0),
+      logits(where(rows.column(ignored), 0, rows.inputs)),
+      is_label(class_numbers(logits) == rows.column(rows.targets)),
+      validity(where(
+          rows.targets < count(logits, 1, mx::int64),
+          logits.number(1),
+          NAN)) {}
 
 } // namespace mlx_losses::plain

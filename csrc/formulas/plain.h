@@ -5,57 +5,63 @@
 // `where` is a product, which lets NaN through.
 #pragma once
 
+#include "csrc/formulas/tensor.h"
 #include "csrc/loss.h"
-#include "mlx/ops.h"
 
 namespace mlx_losses::plain {
 
 // The sum over trailing axes. MLX's own is a running sum on the CPU, which
 // drifts by 5% over 2^22 equal float32 terms.
-mx::array total(const mx::array& x, int axes, mx::Stream s);
+Tensor total(const Tensor& x, int axes);
 
 // How many elements the trailing axes hold.
-mx::array count(const mx::array& x, int axes, mx::Dtype dtype, mx::Stream s);
+Tensor count(const Tensor& x, int axes, mx::Dtype dtype);
 
-// Ops on rows of one float type, on one stream.
+// weight * value, and 0 where the weight is 0.
+Tensor weigh(const Tensor& weight, const Tensor& value);
+
+// log((a + offset) / (b + offset)), accurate also as a nears b.
+Tensor log_ratio(const Tensor& a, const Tensor& b, double offset);
+
+// One call of a loss, as rows of the result's float type.
 class Rows {
  public:
-  Rows(
-      const mx::array& inputs,
-      const mx::array& targets,
-      const Options& options,
-      mx::Stream stream);
+  Rows(const Arrays& operands, const Options& options, mx::Stream stream);
 
-  // In the type of the loss.
-  mx::array widen(const mx::array& x) const;
-  mx::array number(double value) const;
+  const Options& options;
+  const Tensor inputs;
+  const Tensor targets; // Labels stay integers.
+  const std::optional<Tensor> class_weights;
 
-  mx::array total(const mx::array& x) const;
-  mx::array classes(const mx::array& x) const;
-  // Repeats each row's value along `like`.
-  mx::array spread(const mx::array& per_row, const mx::array& like) const;
-  // Marks each row's class number `index`. For rows of one axis.
-  mx::array one_hot(const mx::array& index, const mx::array& like) const;
-  // `x`, but `value` where `mask` holds.
-  mx::array fill(const mx::array& x, const mx::array& mask, double value) const;
+  Tensor total(const Tensor& x) const;
+  Tensor classes() const;
+  // Each row's value, ready to broadcast along its row.
+  Tensor column(const Tensor& per_row) const;
+  // Repeats each row's value along its row.
+  Tensor spread(const Tensor& per_row) const;
+};
 
-  // log((a + offset) / (b + offset)), accurate also as a nears b.
-  mx::array log_ratio(const mx::array& a, const mx::array& b, double offset)
-      const;
+// probs = exp(shifted) / (1 + rest), as in metal/softmax.h.
+struct Softmax {
+  Tensor shifted;
+  Tensor rest;
+  Tensor probs;
+  Tensor log_probs;
+  Tensor logsumexp;
+};
 
-  // softmax(x) = exp(shifted) / (1 + rest), as in metal/arithmetic.h.
-  struct Softmax {
-    mx::array shifted;
-    mx::array rest;
-  };
-  Softmax softmax(const mx::array& x) const;
-  mx::array probs(const Softmax& softmax) const;
-  mx::array log_probs(const Softmax& softmax) const;
+Softmax softmax(const Rows& rows, const Tensor& logits, const Side& side);
 
- private:
-  int axes_;
-  mx::Dtype dtype_;
-  mx::Stream s_;
+// Rows of one axis, under their labels.
+struct Labelled {
+  explicit Labelled(const Rows& rows);
+
+  Tensor ignored;
+  Tensor logits; // Zeros in an ignored row.
+  Tensor is_label;
+  // 1, or NaN for a label past the last class. As a factor it spoils the
+  // gradient too.
+  Tensor validity;
 };
 
 } // namespace mlx_losses::plain

@@ -27,10 +27,6 @@ class CommandEncoder {
 namespace mlx_losses::gpu {
 namespace {
 
-// There are no launch bounds on this route. With 512 threads, a kernel may use
-// 128 registers.
-constexpr int kThreadLimit = 512;
-
 // Runs a kernel that `fast::cuda_kernel` made, and returns its output bytes.
 mx::array run_now(
     const mx::fast::CustomKernelFunction& kernel,
@@ -81,7 +77,7 @@ mx::array as_bytes(const Params& params) {
 } // namespace
 
 void launch(Launch launch, mx::Stream stream) {
-  const Variant variant{launch.kernel, launch.input_type, launch.target_type};
+  const Variant variant = Variant::of(launch);
   // The primitive allocates its outputs and must have one, so even the buffers
   // that the kernel writes go in as inputs.
   const auto kernel = mx::fast::cuda_kernel(
@@ -92,7 +88,7 @@ void launch(Launch launch, mx::Stream stream) {
       variant.cuda_header(),
       false);
   Params& params = launch.params;
-  const Grid grid = plan_grid(params, kThreadLimit);
+  const Grid grid = plan_grid(params, variant.cuda_thread_limit());
   for (int slot = 0; slot < kSlots; ++slot) {
     if (launch.needs_memory(slot)) {
       allocate(*launch.arrays[slot], stream);

@@ -18,8 +18,7 @@ MTL::ComputePipelineState* pipeline_of(
 } // namespace
 
 void launch(Launch launch, mx::Stream stream) {
-  auto* pipeline = pipeline_of(
-      {launch.kernel, launch.input_type, launch.target_type}, stream);
+  auto* pipeline = pipeline_of(Variant::of(launch), stream);
   Params& params = launch.params;
   const Grid grid =
       plan_grid(params, pipeline->maxTotalThreadsPerThreadgroup());

@@ -1,12 +1,9 @@
 #include "csrc/gpu/source.h"
 
-#include "csrc/params.h"
 #include "embedded_sources.h"
 
 namespace mlx_losses::gpu {
 namespace {
-
-namespace mx = mlx::core;
 
 std::string type_name(mx::Dtype dtype) {
   switch (dtype) {
@@ -24,14 +21,22 @@ std::string type_name(mx::Dtype dtype) {
 std::string definitions(const Variant& variant) {
   return "#define LOSS_KERNEL " + variant.kernel +
       "\n#define LOSS_INPUT loss_" + type_name(variant.input_type) +
-      "\n#define LOSS_TARGET loss_" + type_name(variant.target_type) + "\n";
+      "\n#define LOSS_TARGET loss_" + type_name(variant.target_type) +
+      "\n#define LOSS_LEAN " + (variant.lean ? "true\n" : "false\n");
 }
 
 } // namespace
 
+Variant Variant::of(const Launch& launch) {
+  const Params& params = launch.params;
+  const bool lean = params.inputs_squeeze == 0 && params.targets_squeeze == 0 &&
+      !params.has_class_weights && params.stages == 1;
+  return {launch.kernel, launch.input_type, launch.target_type, lean};
+}
+
 std::string Variant::name() const {
   return "mlx_losses_" + kernel + "_" + type_name(input_type) + "_" +
-      type_name(target_type);
+      type_name(target_type) + (lean ? "_lean" : "");
 }
 
 std::string Variant::metal_source() const {
@@ -39,7 +44,8 @@ std::string Variant::metal_source() const {
 }
 
 std::string Variant::cuda_header() const {
-  return definitions(*this) + embedded::cuda_program;
+  return definitions(*this) + "#define LOSS_THREADS " +
+      std::to_string(cuda_thread_limit()) + "\n" + embedded::cuda_program;
 }
 
 // In the order of `Slot`.
@@ -47,6 +53,7 @@ std::vector<std::string> Variant::cuda_arguments() {
   return {
       "inputs",
       "targets",
+      "class_weights",
       "cotangent",
       "loss",
       "inputs_grad",
@@ -62,15 +69,16 @@ std::string Variant::cuda_body() {
 std::vector<Variant> all_variants() {
   const std::vector<mx::Dtype> floats{mx::float32, mx::float16, mx::bfloat16};
   std::vector<Variant> variants;
-  auto add = [&](const char* kernel, Targets targets) {
+  auto add = [&](const char* kernel, Form form) {
     for (mx::Dtype input : floats) {
       for (mx::Dtype target :
-           targets == kLabels ? std::vector{mx::int64} : floats) {
-        variants.push_back({kernel, input, target});
+           takes_labels(form) ? std::vector{mx::int64} : floats) {
+        variants.push_back({kernel, input, target, false});
+        variants.push_back({kernel, input, target, true});
       }
     }
   };
-#define ADD(kernel, targets) add(#kernel, targets);
+#define ADD(kernel, form) add(#kernel, form);
   FOR_EACH_KERNEL(ADD)
   return variants;
 }

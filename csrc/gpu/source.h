@@ -4,20 +4,29 @@
 #include <string>
 #include <vector>
 
-#include "mlx/dtype.h"
+#include "csrc/launch.h"
 
 namespace mlx_losses::gpu {
 
 struct Variant {
   std::string kernel;
-  mlx::core::Dtype input_type;
-  mlx::core::Dtype target_type;
+  mx::Dtype input_type;
+  mx::Dtype target_type;
+  bool lean; // See metal/row.h.
+
+  // The leanest that can run this launch.
+  static Variant of(const Launch& launch);
 
   // An identifier that no other variant has.
   std::string name() const;
 
   // A whole library, whose one kernel is `run_loss`.
   std::string metal_source() const;
+
+  // The most threads of a CUDA block. The compiler fits the registers to it.
+  int cuda_thread_limit() const {
+    return lean ? 1024 : 512;
+  }
 
   // What precedes the CUDA kernel's signature, its arguments, and its body.
   std::string cuda_header() const;

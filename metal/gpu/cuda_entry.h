@@ -3,6 +3,7 @@ __shared__ float scratch[losses::kScratchFloats];
 const losses::Buffers buffers{
     (losses::LOSS_INPUT*)inputs,
     (losses::LOSS_TARGET*)targets,
+    (float*)class_weights,
     (float*)cotangent,
     (float*)loss,
     (losses::LOSS_INPUT*)inputs_grad,

@@ -18,8 +18,7 @@ using loss_float16 = __half;
 using loss_bfloat16 = __nv_bfloat16;
 
 constexpr float kInfinity = cuda::std::numeric_limits<float>::infinity();
-[[maybe_unused]] constexpr float kNaN =
-    cuda::std::numeric_limits<float>::quiet_NaN();
+constexpr float kNaN = cuda::std::numeric_limits<float>::quiet_NaN();
 
 INLINE float abs(float x) {
   return fabsf(x);
@@ -31,6 +30,13 @@ INLINE float max(float a, float b) {
 
 INLINE float exp(float x) {
   return expf(x);
+}
+
+// What exp2f runs, without its three instructions for results below 1e-38.
+INLINE float exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 INLINE float log(float x) {

@@ -15,3 +15,8 @@
 #undef thread
 #undef threadgroup
 #undef constant
+
+// The signature that MLX writes has no launch bounds. Without them a kernel may
+// take too many registers to launch.
+#undef __global__
+#define __global__ __attribute__((global)) __launch_bounds__(LOSS_THREADS)

@@ -31,3 +31,7 @@ INLINE bool any(bool mask) {
 INLINE void exp_in_place(thread float* pack) {
   UNROLL for (int i = 0; i < kPackWidth; ++i) pack[i] = exp(pack[i]);
 }
+
+INLINE void exp2_in_place(thread float* pack) {
+  UNROLL for (int i = 0; i < kPackWidth; ++i) pack[i] = exp2(pack[i]);
+}

@@ -26,6 +26,10 @@ INLINE float exp(float x) {
   return metal::precise::exp(x);
 }
 
+INLINE float exp2(float x) {
+  return metal::precise::exp2(x);
+}
+
 INLINE float log(float x) {
   return metal::precise::log(x);
 }

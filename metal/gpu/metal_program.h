@@ -8,16 +8,24 @@
 [[kernel]] void run_loss(
     device losses::LOSS_INPUT* inputs [[buffer(0)]],
     device losses::LOSS_TARGET* targets [[buffer(1)]],
-    device float* cotangent [[buffer(2)]],
-    device float* loss [[buffer(3)]],
-    device losses::LOSS_INPUT* inputs_grad [[buffer(4)]],
-    device losses::LOSS_TARGET* targets_grad [[buffer(5)]],
-    device float* partials [[buffer(6)]],
-    const constant losses::Params& params [[buffer(7)]],
+    device float* class_weights [[buffer(2)]],
+    device float* cotangent [[buffer(3)]],
+    device float* loss [[buffer(4)]],
+    device losses::LOSS_INPUT* inputs_grad [[buffer(5)]],
+    device losses::LOSS_TARGET* targets_grad [[buffer(6)]],
+    device float* partials [[buffer(7)]],
+    const constant losses::Params& params [[buffer(8)]],
     uint3 group [[threadgroup_position_in_grid]],
     uint3 position [[thread_position_in_threadgroup]]) {
   threadgroup float scratch[losses::kScratchFloats];
   const losses::Buffers buffers{
-      inputs, targets, cotangent, loss, inputs_grad, targets_grad, partials};
+      inputs,
+      targets,
+      class_weights,
+      cotangent,
+      loss,
+      inputs_grad,
+      targets_grad,
+      partials};
   losses::run(&params, buffers, scratch, group.x, group.y, position.x);
 }

@@ -1,11 +1,9 @@
-"""`check`: every kernel on every device, against its plain formula in float64.
+"""`check`: every kernel on every device, against its plain formula in float64."""
 
-The kernels come from the extension's own catalog, so a new one is checked without a word here.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from itertools import permutations, product
 
 import mlx.core as mx
 import numpy as np
@@ -20,6 +18,43 @@ Shape = tuple[int, int]
 SHAPES = [(5, 11), (5, 203), (4, 3001), (3, 50257)]
 CUT_ROW = (1, 2**19 + 9)
 REPEATS = 10
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The options of one case. Kernels branch on them, so each kernel goes through several."""
+
+    spaces: tuple[str, ...] = ("logits", "logits")
+    has_extras: bool = False
+    smoothing: float = 0.125
+
+    def options(self) -> _core.Options:
+        scalings = [(0.75, 8.0), (1.5, 4.0)] if self.has_extras else [(1.0, 0.0)] * 2
+        inputs, targets = (
+            _core.Side(_core.Space[space], *scaling)
+            for space, scaling in zip(self.spaces, scalings, strict=True)
+        )
+        z_loss = 0.01 if self.has_extras else 0.0
+        return _core.Options(1, inputs, targets, self.smoothing, z_loss, eps=2**-10, beta=0.25)
+
+
+def settings(kernel: str) -> list[Setting]:
+    if kernel.startswith("kl_given"):
+        return [Setting(spaces) for spaces in product(("log_probs", "probs"), repeat=2)]
+    if kernel == "kl_mixed":
+        pairs = [pair for pair in permutations(_core.Space.__members__, 2) if "logits" in pair]
+        return [Setting(pair, has_extras) for has_extras in (False, True) for pair in pairs]
+    return [Setting(), Setting(has_extras=True), Setting(smoothing=0)]
+
+
+@dataclass(frozen=True)
+class Case:
+    variant: _core.Variant
+    shape: Shape
+    setting: Setting
+
+    def __str__(self) -> str:
+        return f"{self.variant.name()} {self.shape} {self.setting}"
 
 
 @dataclass(frozen=True)
@@ -45,65 +80,70 @@ def _operands(shape: Shape, has_labels: bool) -> tuple[mx.array, mx.array]:
     return mx.array(inputs), mx.array(random.integers(1, 256, shape) / 256)
 
 
-def _loss(kernel: str, plain: bool) -> Callable[[mx.array, mx.array], mx.array]:
-    """With every option on, on the default stream."""
+def _loss(kernel: str, setting: Setting, plain: bool, *operands: mx.array) -> mx.array:
+    """On the default stream."""
+    extras = []
+    if setting.has_extras and kernel.endswith("cross_entropy"):
+        extras = [mx.array(np.random.default_rng(2).uniform(0.5, 2, operands[0].shape[-1]))]
     stream = mx.default_stream(mx.default_device())
-    return partial(
-        _core.apply, kernel, stream=stream, plain=plain, label_smoothing=0.125, eps=2**-10
-    )
+    return _core.apply(kernel, [*operands, *extras], setting.options(), plain, stream)
 
 
-def _run(kernel: str, plain: bool, inputs: mx.array, targets: mx.array) -> list[mx.array]:
+def _run(kernel: str, setting: Setting, plain: bool, *operands: mx.array) -> list[mx.array]:
     """The loss and its gradients."""
-    loss = _loss(kernel, plain)
-    shape = loss(inputs, targets).shape
-    cotangent = mx.array(np.random.default_rng(1).uniform(0.5, 1.5, shape))
-    if targets.dtype == mx.int64:
-        values, grads = mx.vjp(lambda x: loss(x, targets), [inputs], [cotangent])
-    else:
-        values, grads = mx.vjp(loss, [inputs, targets], [cotangent])
+    shape = _loss(kernel, setting, plain, *operands).shape
+    cotangent = mx.array(np.random.default_rng(1).uniform(0.125, 0.375, shape))
+    fixed = [x for x in operands if x.dtype == mx.int64]
+    values, grads = mx.vjp(
+        lambda *moving: _loss(kernel, setting, plain, *moving, *fixed),
+        [x for x in operands if x.dtype != mx.int64],
+        [cotangent],
+    )
     return [*values, *grads]
 
 
 @cache
-def _exact(kernel: str, shape: Shape, has_labels: bool) -> list[_accuracy.Array]:
+def _exact(kernel: str, setting: Setting, shape: Shape, has_labels: bool) -> list[_accuracy.Array]:
     with mx.stream(mx.Device(mx.cpu)):
         inputs, targets = _operands(shape, has_labels)
         targets = targets if has_labels else targets.astype(mx.float64)
-        return [
-            _accuracy.to_numpy(x) for x in _run(kernel, True, inputs.astype(mx.float64), targets)
-        ]
+        results = _run(kernel, setting, True, inputs.astype(mx.float64), targets)
+        return [_accuracy.to_numpy(x) for x in results]
 
 
-def check_variant(variant: _core.Variant, shape: Shape, repeats: int) -> Result:
+def check_case(case: Case, repeats: int) -> Result:
     """Once into new buffers, then `repeats` times in place, which must give the same bits."""
+    variant, kernel, setting = case.variant, case.variant.kernel, case.setting
     has_labels = variant.target_type == mx.int64
-    inputs, targets = _operands(shape, has_labels)
-    inputs, targets = inputs.astype(variant.input_type), targets.astype(variant.target_type)
-    loss, *grads = first = _run(variant.kernel, False, inputs, targets)
-    alone = _loss(variant.kernel, False)(inputs, targets)
+    inputs, targets = _operands(case.shape, has_labels)
+    operands = inputs.astype(variant.input_type), targets.astype(variant.target_type)
+    loss, *grads = first = _run(kernel, setting, False, *operands)
+    alone = _loss(kernel, setting, False, *operands)
 
-    want, *want_grads = _exact(variant.kernel, shape, has_labels)
-    if loss.ndim == len(shape):
+    want, *want_grads = _exact(kernel, setting, case.shape, has_labels)
+    if kernel.endswith("elementwise"):
         errors = [_accuracy.field_error(x, want) for x in (loss, alone)]
     else:
-        errors = [_accuracy.loss_error(x, want, _accuracy.KL_SLACK) for x in (loss, alone)]
+        slack = 0 if kernel.endswith("cross_entropy") else _accuracy.SLACK
+        errors = [_accuracy.loss_error(x, want, slack) for x in (loss, alone)]
     errors += map(_accuracy.field_error, grads, want_grads)
 
     def repeats_exactly() -> bool:
-        again = _run(variant.kernel, False, *map(measure.unshared_copy, (inputs, targets)))
+        again = _run(kernel, setting, False, *map(measure.unshared_copy, operands))
         return all(mx.array_equal(a, b) for a, b in zip(first, again, strict=True))
 
     return Result(max(errors), all(repeats_exactly() for _ in range(repeats)))
 
 
-def cases(kernel: str) -> Iterator[tuple[_core.Variant, Shape]]:
-    for variant in _core.gpu_variants():
-        if variant.kernel == kernel:
-            for shape in SHAPES:
-                yield variant, shape
-            if variant.input_type == mx.bfloat16 and variant.target_type != mx.float16:
-                yield variant, CUT_ROW
+def cases(kernel: str) -> Iterator[Case]:
+    """Every pair of types on every shape. The settings take turns, and pick lean variants too."""
+    variants = [v for v in _core.gpu_variants() if v.kernel == kernel and not v.lean]
+    choices = settings(kernel)
+    for turn, shape in enumerate(SHAPES):
+        for number, variant in enumerate(variants, turn):
+            yield Case(variant, shape, choices[number % len(choices)])
+    for variant, setting in zip(variants[-2:], choices, strict=False):
+        yield Case(variant, CUT_ROW, setting)
 
 
 def kernels() -> list[str]:
@@ -112,7 +152,7 @@ def kernels() -> list[str]:
 
 def _report(device: str, kernel: str) -> bool:
     try:
-        results = {case: check_variant(*case, REPEATS) for case in cases(kernel)}
+        results = {case: check_case(case, REPEATS) for case in cases(kernel)}
     except RuntimeError as error:
         print(f"{device:<8}{kernel:<28}FAILED: {error}")
         return False
@@ -122,9 +162,9 @@ def _report(device: str, kernel: str) -> bool:
         f"{device:<8}{kernel:<28}{len(results):>5}{worst:>13.2f}  {'FAILED' if failures else 'ok'}",
         flush=True,
     )
-    for (variant, shape), result in failures:
+    for case, result in failures:
         race = "" if result.repeatable else ", and runs differ"
-        print(f"    {variant.name()} {shape}: error {result.error:.3g}{race}")
+        print(f"    {case}: error {result.error:.3g}{race}")
     return not failures
 
 

@@ -6,10 +6,12 @@ device process: the Metal source on fibers (gpu.cpp), or the CPU kernels under q
 
 import ctypes
 import os
+import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 
 import mlx.core as mx
@@ -19,7 +21,10 @@ from toolchain import MLX, ROOT, ZIG, cached, compile_all, link, need
 from mlx_losses import _core
 
 HERE = Path(__file__).parent
-FLAGS = ["-O1", "-Wno-unknown-pragmas", f"-I{HERE / 'include'}"]
+# More inlining would only slow the compiler down.
+FLAGS = ["-O1", "-fno-inline-functions-called-once", "--param=max-inline-insns-single=15"]
+FLAGS += ["-Wno-unknown-pragmas", f"-I{HERE / 'include'}"]
+MACROS = 4  # The lines that name a variant.
 SANITIZERS = {
     None: [],
     "address and undefined": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
@@ -38,11 +43,23 @@ def _argument(parameter):
     }[parameter.attribute]
 
 
+def _split(source):
+    """The variant's macros, the text that uses none but LOSS_LEAN, and the rest."""
+    *macros, text = source.split("\n", MACROS)
+    common, marker, own = text.partition("using loss_int64")
+    assert set(re.findall(r"LOSS_[A-Z]+", common)) == {"LOSS_LEAN"}
+    return [m for m in macros if "LOSS_LEAN" not in m], common, marker + own
+
+
 def _registration(name, source):
+    macros, _, own = _split(source)
     arguments = ", ".join(map(_argument, kernel_parameters(source)))
     return f"""
         namespace {name} {{
-        {as_cpp(source, "emulator::threadgroup_floats")}
+        {chr(10).join(macros)}
+        namespace losses {{
+        using namespace ::losses;
+        {as_cpp(own, "emulator::threadgroup_floats")}
         const auto entry = emulator::entries()["{name}"] =
             [](const emulator::Arguments& arguments, const emulator::Thread& at) {{
               run_loss({arguments});
@@ -56,15 +73,18 @@ def _registration(name, source):
 
 @cache
 def gpu(sanitizer=None, only=None, edit=str):
-    """The command of a device with every variant or `only` one, its text passed through `edit`."""
-    files = {}
-    for variant in _core.gpu_variants():
-        if only in (None, variant.name()):
-            files.setdefault(
-                variant.kernel, '#include "tests/emulator/gpu.h"\n#include <metal_stdlib>\n'
-            )
-            files[variant.kernel] += _registration(variant.name(), edit(variant.metal_source()))
-    objects = compile_all([*files.values(), HERE / "gpu.cpp"], FLAGS + SANITIZERS[sanitizer])
+    """The command of a device with every variant or `only` one, its text passed through `edit`.
+
+    To compile in good time, the variants share their common text, and LOSS_LEAN is a variable.
+    """
+    variants = [v for v in _core.gpu_variants() if not v.lean and only in (None, v.name())]
+    files = []
+    for some in filter(None, (variants[::2], variants[1::2])):
+        sources = {variant.name(): edit(variant.metal_source()) for variant in some}
+        (common,) = {_split(source)[1] for source in sources.values()}
+        head = f'#include "tests/emulator/gpu.h"\n#define LOSS_LEAN emulator::lean\n{common}}}'
+        files.append(head + "".join(starmap(_registration, sources.items())))
+    objects = compile_all([*files, HERE / "gpu.cpp"], FLAGS + SANITIZERS[sanitizer])
     objects += compile_all([HERE / "threadgroup.cpp"], ["-O2", "-fcf-protection=none"])
     # TSan cannot start in every randomized address space.
     prefix = ["setarch", "-R"] if sanitizer else []
@@ -96,7 +116,7 @@ def _launcher():
 
 def _embedded_sources():
     """A folder with the header that CMake generates, here from the extension's own text."""
-    program = _core.gpu_variants()[0].metal_source().split("\n", 3)[3]
+    program = _core.gpu_variants()[0].metal_source().split("\n", MACROS)[-1]
     header = f"""namespace embedded {{
         constexpr auto metal_program = R"source({program})source";
         constexpr auto cuda_program = "", cuda_entry = "";

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <new>
+#include <string>
 
 namespace emulator {
 
@@ -25,6 +26,11 @@ struct Dispatch {
   int block_count;
   Block blocks[kMaxBuffers];
   int block_at[kMaxBuffers]; // For each buffer index; -1 if nothing is bound.
+
+  std::string general_library() const {
+    const std::string name = library;
+    return name.substr(0, name.rfind("_lean"));
+  }
 };
 
 inline void require(bool condition, const char* fault) {

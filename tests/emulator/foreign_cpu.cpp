@@ -19,12 +19,13 @@ static cpu::Type pop_type(std::string& name) {
 
 static void run(const emulator::Arguments& arguments) {
   std::string name =
-      std::string(arguments.dispatch.library).substr(sizeof "mlx_losses");
+      arguments.dispatch.general_library().substr(sizeof "mlx_losses");
   const cpu::Type target = pop_type(name), input = pop_type(name);
   const Params& params = arguments.bytes<Params>(kSlots);
   const cpu::Buffers buffers{
       {arguments.buffer(kInputs), input},
       {arguments.buffer(kTargets), target},
+      arguments.buffer(kClassWeights),
       arguments.buffer(kCotangent),
       arguments.buffer(kLoss),
       {arguments.buffer(kInputsGrad), input},

@@ -27,7 +27,8 @@ float* threadgroup_floats(size_t count) {
 static void run(const Arguments& arguments) {
   static unsigned seed = 0;
   const Dispatch& dispatch = arguments.dispatch;
-  const Entry entry = entries().at(dispatch.library);
+  const Entry entry = entries().at(dispatch.general_library());
+  lean = dispatch.general_library() != dispatch.library;
   const unsigned groups = dispatch.width * dispatch.height;
   const bool backwards = ++seed % 2;
   for (unsigned i = 0; i < groups; ++i) {

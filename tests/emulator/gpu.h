@@ -17,7 +17,10 @@ using Entry = void (*)(const Arguments&, const Thread&);
 // The running threadgroup's one array.
 float* threadgroup_floats(size_t count);
 
-// By the name of the library.
+// Of the running dispatch.
+inline bool lean;
+
+// By the name of the library, without its "_lean".
 std::map<std::string, Entry>& entries();
 
 } // namespace emulator

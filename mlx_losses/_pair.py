@@ -1,0 +1,42 @@
+"""The two arguments of a divergence: their shapes, and the axes of one distribution."""
+
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from ._arguments import Call
+
+
+def read_axes(call: Call, axis: object, shape: tuple[int, ...]) -> list[int]:
+    if axis is None:
+        return list(range(len(shape)))
+    axes = sorted(call.axis(a, shape) for a in (axis if isinstance(axis, Sequence) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise call.error(f"axis {axis} names an axis of shape {shape} twice. Name each once.")
+    return axes
+
+
+def broadcast(call: Call, inputs: object, targets: object) -> list[mx.array]:
+    is_double = any(isinstance(x, mx.array) and x.dtype == mx.float64 for x in (inputs, targets))
+    pair = [
+        mx.array(x, mx.float64 if is_double else mx.float32)
+        if isinstance(x, int | float)
+        else call.floats(name, x)
+        for name, x in (("inputs", inputs), ("targets", targets))
+    ]
+    shapes = pair[0].shape, pair[1].shape
+    try:
+        shape = mx.broadcast_shapes(*shapes)
+    except ValueError:
+        differ = shapes[0][:-1] == shapes[1][:-1]
+        hint = " Student and teacher need the same vocabulary size." if differ else ""
+        raise call.error(
+            f"inputs of shape {shapes[0]} and targets of shape {shapes[1]} must be equal in shape "
+            f"or broadcast.{hint}"
+        ) from None
+    # A repeated operand's gradient is a sum, which half precision would round at every term.
+    pair = [
+        x if x.shape == shape or x.itemsize > 2 else x.astype(mx.float32, stream=call.stream)
+        for x in pair
+    ]
+    return list(mx.broadcast_arrays(*pair, stream=call.stream))
