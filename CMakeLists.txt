@@ -37,6 +37,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/loss.cpp
   csrc/plan.cpp
   csrc/primitive.cpp
+  csrc/reduction.cpp
   csrc/transforms.cpp
   csrc/cpu/instruction_sets.cpp
   csrc/cpu/launcher.cpp
@@ -54,8 +55,10 @@ function(add_cpu_kernels set)
   add_library(kernels_${set} OBJECT csrc/cpu/kernels.cpp)
   target_compile_definitions(kernels_${set} PRIVATE FIND_KERNEL=find_kernel_${set})
   target_compile_options(kernels_${set} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
-  # GCC would undo the interleaving of a pack's vectors.
-  target_compile_options(kernels_${set} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC would undo the interleaving of a pack's vectors.
+    target_compile_options(kernels_${set} PRIVATE -fno-tree-ter -fschedule-insns -fsched-pressure)
+  endif()
   target_link_libraries(kernels_${set} PRIVATE settings)
   target_link_libraries(_core PRIVATE kernels_${set})
 endfunction()

@@ -13,6 +13,7 @@
 #include "csrc/gpu/source.h"
 #include "csrc/launch.h"
 #include "csrc/primitive.h"
+#include "csrc/reduction.h"
 #include "mlx/utils.h"
 
 namespace mlx_losses {
@@ -43,9 +44,8 @@ void bind_losses(nb::module_& m) {
           "eps"_a = 0.0,
           "beta"_a = 0.5);
   m.def("apply", mlx_losses::apply);
-  m.def("total", [](const array& x, mx::Stream s) {
-    return plain::total({x, s}, x.ndim()).array;
-  });
+  m.def("total", mlx_losses::total);
+  m.def("count_labels", count_labels);
   m.def("count", [](const array& x, mx::Dtype dtype, mx::Stream s) {
     return plain::count({x, s}, x.ndim(), dtype).array;
   });

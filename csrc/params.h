@@ -24,6 +24,13 @@ enum Slot {
   kSlots
 };
 
+// Whether a kernel's lean variant, which metal/row.h explains, will do. Static,
+// since the CPU's kernels may share no function with the rest of the program.
+static constexpr bool can_be_lean(const Params& params) {
+  return params.inputs_squeeze == 0 && params.targets_squeeze == 0 &&
+      params.stages == 1;
+}
+
 constexpr bool is_written(int slot) {
   return slot >= kLoss;
 }

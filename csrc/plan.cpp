@@ -16,11 +16,26 @@ constexpr int64_t kMaxParts = 512;
 constexpr int kSimdSize = 32;
 constexpr int kClassesPerThread = 32;
 constexpr int kSmallTeamsThreads = 256;
+// Beyond this, threads take twice the classes. Two groups then share a core,
+// and one loads while the other reduces.
+constexpr int kLargeTeam = 256;
+// More would leave a core with too few threads.
+constexpr int kKeptBytesPerThread = 32;
+// Metal's 32 KB, less the reduction's scratch.
+constexpr int kMostKeptBytes = (32 << 10) - 4 * kScratchFloats;
 // Keeps each dimension's thread count within an int.
 constexpr int64_t kMaxGridWidth = 1 << 16;
 
 int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
+}
+
+int kept_bytes(const Params& params) {
+  const bool sweeps_again = (params.inputs_grad || params.targets_grad) &&
+      (params.inputs_space == kLogits || params.targets_space == kLogits);
+  return sweeps_again && params.parts == 1 && params.team_size > kSimdSize
+      ? std::min(params.team_size * kKeptBytesPerThread, kMostKeptBytes)
+      : 0;
 }
 
 } // namespace
@@ -44,10 +59,12 @@ Params plan_rows(int64_t rows, int64_t classes, bool elementwise) {
   return params;
 }
 
-Grid plan_grid(Params& params, int thread_limit) {
+Grid plan_grid(Params& params, int thread_limit, int item_size) {
   const int limit = std::min(thread_limit, 1024) / kSimdSize * kSimdSize;
-  const unsigned wanted = ceil_div(params.part_length, kClassesPerThread);
-  params.team_size = std::min<int>(std::bit_ceil(wanted), limit);
+  const int wanted =
+      std::bit_ceil<unsigned>(ceil_div(params.part_length, kClassesPerThread));
+  params.team_size = std::min(wanted > kLargeTeam ? wanted / 2 : wanted, limit);
+  params.kept_classes = kept_bytes(params) / item_size;
   // Teams within a simdgroup need no barrier, so they can share a threadgroup.
   params.teams_per_group = params.team_size <= kSimdSize
       ? std::min(kSmallTeamsThreads, limit) / params.team_size
@@ -56,7 +73,11 @@ Grid plan_grid(Params& params, int thread_limit) {
       ceil_div(params.rows * params.parts, params.teams_per_group);
   const int height = ceil_div(groups, kMaxGridWidth);
   params.grid_width = ceil_div(groups, height);
-  return {params.grid_width, height, params.team_size * params.teams_per_group};
+  return {
+      params.grid_width,
+      height,
+      params.team_size * params.teams_per_group,
+      kept_bytes(params)};
 }
 
 } // namespace mlx_losses

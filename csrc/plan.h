@@ -14,10 +14,11 @@ struct Grid {
   int width; // In threadgroups.
   int height;
   int threads; // Per threadgroup.
+  int kept_bytes; // Of threadgroup memory, beside the kernel's own.
 };
 
 // Sets the GPU fields of `params`, for a kernel that can run `thread_limit`
-// threads per threadgroup.
-Grid plan_grid(Params& params, int thread_limit);
+// threads per threadgroup and whose inputs have `item_size` bytes.
+Grid plan_grid(Params& params, int thread_limit, int item_size);
 
 } // namespace mlx_losses

@@ -26,7 +26,7 @@ INLINE void cross_entropy(thread Row& row) {
   const float share = smoothing / float(row.params->classes);
   const bool smooths = smoothing > 0.0f;
   // Without smoothing, only the label's class weight counts.
-  const bool weighs_all = smooths && row.has_class_weights();
+  const bool weighs_all = smooths && row.params->has_class_weights;
 
   SoftmaxSum<> exps{scaling};
   Sum other_weights;
@@ -93,8 +93,9 @@ INLINE SoftTargets soft_targets(const thread Row& row, Step step) {
   const float smoothing = row.params->label_smoothing;
   const float share = smoothing / float(row.params->classes);
   const Pack t = row.targets(step, 0.0f);
-  const Pack weights = row.has_class_weights() ? row.class_weights(step)
-                                               : step.inside(filled(1.0f));
+  const Pack weights = row.params->has_class_weights
+      ? row.class_weights(step)
+      : step.inside(filled(1.0f));
   return SoftTargets{
       weights * (t * (1.0f - smoothing) + share),
       weights * (1.0f - smoothing),

@@ -18,7 +18,7 @@ struct SoftmaxPair {
   float gap_at_peaks;
 
   template <typename Row>
-  INLINE Comparison compare(const thread Row& row, Step step) const thread {
+  INLINE Comparison compare(thread Row& row, Step step) const thread {
     const Classes x = of_inputs.at(row.inputs(step));
     const Classes t = of_targets.at(row.targets(step));
     const Pack q = of_inputs.probs(x);

@@ -15,6 +15,7 @@ struct Params {
   int32_t team_size;
   int32_t teams_per_group;
   int32_t grid_width;
+  int32_t kept_classes; // Of the inputs, in threadgroup memory between sweeps.
   int32_t aligned; // Every operand starts on a 16-byte boundary.
 
   // Gradients: one of the `Gradient` values each.

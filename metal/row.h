@@ -63,8 +63,8 @@ struct Parts {
   }
 };
 
-// LOSS_LEAN leaves out the code for caps, class weights and stages. On a GPU it
-// would hold registers even when it does not run.
+// LOSS_LEAN leaves out the code for caps and stages, which holds registers even
+// when it does not run.
 template <typename Buffers>
 class Row {
  public:
@@ -130,7 +130,16 @@ class Row {
 
   // The operands.
 
-  INLINE Pack inputs(Step step, float padding = -kInfinity) const thread {
+  INLINE Pack inputs(Step step, float padding = -kInfinity) thread {
+    if (kKeepsRows && step.start < params->kept_classes &&
+        step.moves_whole(params->aligned)) {
+      keeping_sweep = keeping_sweep < 0 ? last_sweep : keeping_sweep;
+      return load_kept(
+          buffers,
+          origin + step.start,
+          step.start / kPackSize,
+          keeping_sweep == last_sweep);
+    }
     return step.read(buffers.inputs, origin, params->aligned, padding);
   }
 
@@ -154,15 +163,11 @@ class Row {
     float weight = 1.0f;
     if (number >= params->classes) {
       weight = kNaN;
-    } else if (number >= 0 && has_class_weights()) {
+    } else if (number >= 0 && params->has_class_weights) {
       weight = buffers.class_weights[number];
     }
     return Label{
         number >= 0, here ? int(number - first_class) : -kPackSize, weight};
-  }
-
-  INLINE bool has_class_weights() const thread {
-    return !LOSS_LEAN && params->has_class_weights;
   }
 
   // 0 outside the row.
@@ -223,6 +228,7 @@ class Row {
   int part;
   int length;
   int last_sweep = -1;
+  int keeping_sweep = -1; // The first to read the inputs.
 
   INLINE bool has_stages() const thread {
     return !LOSS_LEAN && params->stages > 1;

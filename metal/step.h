@@ -49,13 +49,13 @@ struct Step {
     }
   }
 
+  INLINE bool moves_whole(bool aligned) const thread {
+    return (aligned || !kAlignsPacks) && is_whole();
+  }
+
  private:
   INLINE bool is_whole() const thread {
     return 0 <= start && start + kPackSize <= length;
-  }
-
-  INLINE bool moves_whole(bool aligned) const thread {
-    return (aligned || !kAlignsPacks) && is_whole();
   }
 
   INLINE int first_slot() const thread {

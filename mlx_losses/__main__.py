@@ -10,9 +10,11 @@ from ._commands import bench, check
 def _main() -> int:
     parser = argparse.ArgumentParser(prog="python -m mlx_losses")
     commands = parser.add_subparsers(dest="command", required=True)
-    about = "time and peak memory beside stock MLX and a copy of the logits"
+    about = "time and peak memory beside a copy of the logits, stock MLX and other libraries"
     command = commands.add_parser("bench", help=about, description=about)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    command.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    command.add_argument("--large", action="store_true", help="16 times the rows, for a large GPU")
     about = "run every kernel on this machine's devices against float64"
     commands.add_parser("check", help=about, description=about)
     arguments = parser.parse_args()
@@ -21,7 +23,7 @@ def _main() -> int:
         return check.main()
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json needs a file in a folder that exists, not {arguments.json}")
-    return bench.main(arguments.json)
+    return bench.main(arguments.json, arguments.only, arguments.large)
 
 
 if __name__ == "__main__":

@@ -23,10 +23,11 @@ def type_name(x: mx.array) -> str:
 
 
 class Call:
-    """One call of a public function: its name, for messages, and its stream."""
+    """One call of a public function: its name, for messages, and where it runs."""
 
     def __init__(self, function: str, stream: StreamOrDevice = None) -> None:
         self.function = function
+        self.plain = _settings.use_reference()
         try:
             self.stream = _core.to_stream(stream)
         except TypeError:
@@ -36,7 +37,7 @@ class Call:
 
     def apply(self, loss: str, operands: list[mx.array], options: _core.Options) -> mx.array:
         """One of the extension's losses, on its kernel unless the user has turned those off."""
-        return _core.apply(loss, operands, options, _settings.use_reference(), self.stream)
+        return _core.apply(loss, operands, options, self.plain, self.stream)
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"[{self.function}] {message}")
@@ -59,6 +60,8 @@ class Call:
         return x if is_float(x) else x.astype(mx.float32, stream=self.stream)
 
     def number(self, name: str, value: object) -> float:
+        if type(value) is float:  # The checks below take a small model's time.
+            return value
         if isinstance(value, mx.array) and value.size == 1 and not _core.is_traced(value):
             value = value.item()
         if not isinstance(value, numbers.Real):

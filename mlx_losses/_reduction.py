@@ -27,24 +27,26 @@ def reduce(
         losses = mx.multiply(losses, weights, stream=s)
     if reduction == "none":
         return losses
-    total = _core.total(losses, s)
+    total = _core.total(losses, call.plain, s)
     if reduction == "sum":
         return total
     if labels is None:
         divisor = mx.maximum(_core.count(losses, total.dtype, s), 1, stream=s)
     elif class_weights is None:
-        divisor = mx.maximum(mx.greater_equal(labels, 0, stream=s).sum(stream=s), 1, stream=s)
+        divisor = _core.count_labels(labels, call.plain, s)
     else:
-        divisor = _total_weight(labels, class_weights.astype(total.dtype, stream=s), s)
+        divisor = _total_weight(call, labels, class_weights.astype(total.dtype, stream=s))
     return mx.divide(total, divisor, stream=s)
 
 
-def _total_weight(labels: mx.array, class_weights: mx.array, s: mx.Stream) -> mx.array:
+def _total_weight(call: Call, labels: mx.array, class_weights: mx.array) -> mx.array:
     """Infinite in place of 0, which makes the mean and its gradient 0."""
+    s = call.stream
     classes = _core.count(class_weights, mx.int64, s)
     in_range = mx.logical_and(
         mx.greater_equal(labels, 0, stream=s), mx.less(labels, classes, stream=s), stream=s
     )
     own = mx.take(class_weights, mx.where(in_range, labels, 0, stream=s), stream=s)
-    total = mx.stop_gradient(_core.total(mx.where(in_range, own, 0, stream=s), s), stream=s)
+    counted = mx.stop_gradient(mx.where(in_range, own, 0, stream=s), stream=s)
+    total = _core.total(counted, call.plain, s)
     return mx.where(mx.equal(total, 0, stream=s), mx.inf, total, stream=s)

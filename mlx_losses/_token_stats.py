@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import mlx.core as mx
+import numpy as np
 
 from . import _core, _options
 from ._arguments import Call, StreamOrDevice
@@ -72,11 +73,16 @@ def check_class_count(call: Call, classes: int) -> None:
         raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {classes}.")
 
 
+def _columns() -> list[mx.array]:
+    return [mx.array(mask) for mask in np.eye(4, dtype=bool)]
+
+
 def from_columns(call: Call, columns: mx.array) -> TokenStats:
     """The kernel's result has the fields along its last axis, in the order of `Stat`."""
     s = call.stream
+    # The gradient of a slice needs fixed shapes, and that of a gather has no jvp.
     log_prob, entropy, logsumexp, prediction = (
-        column.squeeze(-1, stream=s) for column in mx.split(columns, 4, -1, stream=s)
+        mx.where(mask, columns, 0, stream=s).sum(-1, stream=s) for mask in _columns()
     )
     return TokenStats(
         log_prob=log_prob,

@@ -5,10 +5,12 @@ import sys
 
 import mlx.core as mx
 import pytest
-from conftest import DEVICES
-from toolchain import run
+import torch
+from conftest import DEVICES, HAS_GPU
+from toolchain import ROOT, run
 
-from mlx_losses._commands import bench, check
+from mlx_losses._commands import bench, check, measure
+from mlx_losses._commands.bench import cases, logits, peers
 
 
 def test_check_passes_for_every_kernel_and_device(tmp_path):
@@ -31,32 +33,68 @@ def test_check_reports_a_failure(monkeypatch, capsys, result, line):
 
 
 @pytest.fixture
-def small_cases(monkeypatch):
-    cases = [dataclasses.replace(case, shape=(32, 8000)) for case in bench.CASES]
-    monkeypatch.setattr(bench, "CASES", cases)
+def quick(monkeypatch):
+    """Small cases, a few rounds, and no compiler."""
+    small = [
+        dataclasses.replace(case, shape=(32, min(case.shape[1], 4000))) for case in cases.CASES
+    ]
+    assert peers.optional("mlx_lm.tuner.losses")  # It needs the real mx.compile.
+    monkeypatch.setattr(cases, "CASES", small)
+    monkeypatch.setattr(measure, "_ENOUGH_SECONDS", 0)
     monkeypatch.setattr(mx, "set_cache_limit", lambda _: None)
     monkeypatch.setattr(mx, "compile", lambda function: function)
-    return cases
+    monkeypatch.setattr(torch, "compile", lambda function: function)
 
 
-def test_bench_reports_each_case(small_cases, tmp_path, capsys):
-    assert bench.main(tmp_path / "figures.json") == 0
-    report = json.loads((tmp_path / "figures.json").read_text())
-    assert [figures["loss"] for figures in report["results"]] == [case.name for case in small_cases]
+def run_bench(tmp_path, *options):
+    assert bench.main(tmp_path / "figures.json", *options) == 0
+    return json.loads((tmp_path / "figures.json").read_text())
+
+
+def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
+    report = run_bench(tmp_path)
+    assert [figures["loss"] for figures in report["results"]] == [c.name for c in cases.CASES]
     for figures in report["results"]:
-        assert 0 <= figures["beyond_gradient"] < figures["stock_beyond_gradient"]
-        assert figures["in_all_when_donated"] < 0.1
-    assert report["machine"]["cpu"] in capsys.readouterr().out
+        assert not figures["peers_failed"]
+        if figures["stock_ms"] and figures["shape"][1] == 4000 and "wise" not in figures["loss"]:
+            assert 0 <= figures["beyond_gradient"] < figures["stock_beyond_gradient"]
+            assert max(figures["in_all_when_donated"], figures["alone_memory"]) < 0.1
+    timed = {name for figures in report["results"] for name in figures["peers_ms"]}
+    assert timed >= {"mlx-lm", "PyTorch", "PyTorch, compiled"} or HAS_GPU
+    assert report["machine"]["blas"] in capsys.readouterr().out
+
+    run(sys.executable, ROOT / "docs/plot.py", tmp_path / "figures.json", tmp_path)
+    assert "token_stats" in (tmp_path / "speed.svg").read_text()
 
 
-def test_bench_does_not_time_a_wrong_result(small_cases):
-    case = small_cases[0]
+def test_bench_picks_and_enlarges_cases(quick, tmp_path):
+    (figures,) = run_bench(tmp_path, "token_stats", True)["results"]
+    assert figures["shape"] == [512, 4000]
+    with pytest.raises(SystemExit, match=r"No case has 'tokens' in its name.*token_stats"):
+        bench.main(None, "tokens")
 
-    def wrong(logits, targets):
-        return case.ours(logits, targets) * (1 if logits.dtype == mx.float64 else 1.001)
 
+def test_bench_compares_like_with_like(quick):
+    for case in cases.CASES:
+        x, t = (a.astype(mx.float32) if a.ndim == 2 else a for a in case.operands())
+        ours, stock = (f(x, t, **case.keywords()) for f in (case.ours, case.stock))
+        assert mx.allclose(ours, stock, rtol=1e-4, atol=1e-6), case.name
+
+
+def test_bench_does_not_time_a_wrong_result(quick, monkeypatch):
+    right = cases.Case.ours
+    monkeypatch.setattr(
+        cases.Case, "ours", lambda c, x, t: right(c, x, t) * (1 if x.dtype == mx.float64 else 1.001)
+    )
     with pytest.raises(SystemExit, match="disagrees with float64"):
-        bench.run(dataclasses.replace(case, ours=wrong))
+        logits.run(cases.CASES[0])
+
+
+def test_bench_does_not_time_a_wrong_peer(cpu, quick, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda x, t: x.mean())
+    figures = logits.run(cases.CASES[0])
+    assert not figures.peers_ms
+    assert "its loss is" in figures.peers_failed["PyTorch"]
 
 
 def test_bench_refuses_a_path_it_cannot_write(tmp_path):

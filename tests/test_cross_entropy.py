@@ -30,7 +30,7 @@ def test_matches_float64(back_end, classes, dtype, smoothing):
 
 @given(
     rows=st.lists(st.integers(1, 4), max_size=3).map(tuple),
-    classes=st.integers(1, 300),
+    classes=st.integers(1, 256) | st.integers(257, 600),
     dtype=st.sampled_from(FLOATS),
     scale=st.sampled_from([0.01, 1, 10]),
     offset=st.sampled_from([0, -300, 1000]),
@@ -51,9 +51,24 @@ def test_rows_long_enough_to_be_cut(back_end, smoothing):
     judge_cross_entropy(back_end, logits, mx.array([classes - 1, -1, 2**15]), smoothing)
 
 
+@pytest.mark.parametrize("classes", [3, 8, 10, 16, 17, 100, 256, 257])
+def test_many_short_rows(kernels, classes):
+    """The CPU takes them in blocks, where one row must not spoil the next."""
+    logits, targets = normal((70, classes)), labels((70,), classes + 2) - 1
+    logits[5::7, 0] = mx.nan
+    logits[3::11, -1] = -mx.inf
+    judge_cross_entropy(kernels, logits, targets)
+    judge_cross_entropy(kernels, logits.astype(mx.bfloat16), targets, 0.1, z_loss=1, logit_scale=2)
+
+
+# The CPU has one kernel for short rows and one for long ones.
+both_lengths = pytest.mark.parametrize("classes", [77, 300])
+
+
+@both_lengths
 @pytest.mark.parametrize("margin", [5, 20, 60])
-def test_confident_row_keeps_its_digits(back_end, margin):
-    logits = normal((1, 77), 1)
+def test_confident_row_keeps_its_digits(back_end, margin, classes):
+    logits = normal((1, classes), 1)
     logits[0, 40] += margin
     judge_cross_entropy(back_end, logits, mx.array([40]))
 
@@ -71,39 +86,46 @@ def test_equal_terms_do_not_drift(back_end):
     judge_cross_entropy(back_end, logits, mx.array([0]), 0.1)
 
 
-def test_masks_by_the_lowest_float(back_end):
+@both_lengths
+def test_masks_by_the_lowest_float(back_end, classes):
     lowest = mx.finfo(mx.float32).min
-    logits = mx.array([[lowest] * 40, [lowest] * 38 + [1, 2]])
+    logits = mx.full((2, classes), lowest)
+    logits[1, 38:40] = mx.array([1, 2])
     loss, _ = judge_cross_entropy(back_end, logits, mx.array([3, 39]))
-    assert loss[0].item() == pytest.approx(np.log(40))
+    assert loss[0].item() == pytest.approx(np.log(classes))
     judge_cross_entropy(back_end, logits, mx.array([3, 39]), 0.1)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("position", [0, 5, 69])
 @pytest.mark.parametrize("poison", [mx.nan, mx.inf])
-def test_nan_spoils_its_own_row_unless_ignored(back_end, poison, position, dtype):
-    logits = normal((3, 70), dtype=dtype)
+@both_lengths
+def test_nan_spoils_its_own_row_unless_ignored(back_end, classes, poison, position, dtype):
+    logits = normal((3, classes), dtype=dtype)
     logits[:2, position] = poison
     loss, grad = judge_cross_entropy(back_end, logits, mx.array([5, -1, 5]))
     assert np.isnan(loss[0].item())
     assert not to_numpy(grad[1]).any()
 
 
-@pytest.mark.parametrize("classes", [1, 50])
+@pytest.mark.parametrize("classes", [1, 50, 300])
 def test_row_without_a_finite_logit_is_nan(back_end, classes):
     loss = ml.cross_entropy(mx.full((1, classes), -mx.inf), mx.array([0]))
     assert np.isnan(loss.item())
 
 
-def test_masked_target_is_infinite_with_a_finite_gradient(back_end):
-    loss, grad = judge_cross_entropy(back_end, mx.array([[0, -mx.inf, 1]]), mx.array([1]))
+@both_lengths
+def test_masked_target_is_infinite_with_a_finite_gradient(back_end, classes):
+    logits = normal((1, classes))
+    logits[0, 1] = -mx.inf
+    loss, grad = judge_cross_entropy(back_end, logits, mx.array([1]))
     assert loss.item() == np.inf
     assert mx.isfinite(grad).all()
 
 
-def test_ignored_row_has_no_gradient_for_any_cotangent(device):
-    grad = mx.grad(lambda x: ml.cross_entropy(x, [-1, 0]).sqrt().sum())(normal((2, 5)))
+@both_lengths
+def test_ignored_row_has_no_gradient_for_any_cotangent(device, classes):
+    grad = mx.grad(lambda x: ml.cross_entropy(x, [-1, 0]).sqrt().sum())(normal((2, classes)))
     assert not to_numpy(grad[0]).any()
 
 

@@ -16,7 +16,7 @@ pytestmark = linux_only
 
 # Register use lowers a kernel's limit. The ones in between have been seen on Macs.
 THREAD_LIMITS = [1024, 896, 384, 32]
-WHOLE_THREADGROUP = (2, 16411)
+WHOLE_THREADGROUP = (2, 32771)
 MUTATED = next(v for v in _core.gpu_variants() if v.kernel == "cross_entropy")
 
 
@@ -109,10 +109,11 @@ def test_a_broken_kernel_is_caught(sanitizer, edit, complaint):
     "edit",
     [
         without(" barrier();", 0),
+        without("*slot = block;", 0),
         lambda source: source.replace("buffer(3)", "buffer(7)"),
         lambda source: source.replace("float z_loss;\n  float eps;", "float eps;\n  float z_loss;"),
     ],
-    ids=["no barrier", "wrong buffer index", "wrong scalar layout"],
+    ids=["no barrier", "nothing kept", "wrong buffer index", "wrong scalar layout"],
 )
 def test_a_wrong_kernel_gives_wrong_values(edit):
     with emulator.running(emulator.gpu(None, MUTATED.name(), edit)):

@@ -12,7 +12,10 @@ OURS, STOCK = 0, 1
 
 
 def program(side, seed, depth):
-    """A function of (hidden, head) that returns a scalar, and one value per row beside it."""
+    """A function of (hidden, head) that returns a scalar, and one value per row beside it.
+
+    With a negative depth it takes no gradient inside.
+    """
 
     def run(hidden, head):
         draw = random.Random(seed)
@@ -20,7 +23,7 @@ def program(side, seed, depth):
         for number in range(draw.randint(2, 7)):
             loss = draw.choice(list(TWINS.values()))[side]
             h, a, b = draw.choice(states), draw.choice(rows), draw.choice(rows)
-            match draw.randrange(9) if number else 0:
+            match draw.randrange(9 if depth >= 0 else 7) if number else 0:
                 case 0 | 1:
                     rows.append(loss(h, head))
                 case 2:
@@ -48,20 +51,8 @@ def program(side, seed, depth):
     return run
 
 
-def step(side, seed):
-    return mx.value_and_grad(program(side, seed, depth=1), (0, 1))
-
-
-def survives_tracing(side, seed):
-    """Runs compile's graph passes, but not its slow code generation.
-
-    They fail on a few programs even with ordinary ops.
-    """
-    try:
-        mx.compile(step(side, seed))(*model()[:2])
-    except IndexError:
-        return False
-    return True
+def step(side, seed, depth=1):
+    return mx.value_and_grad(program(side, seed, depth), (0, 1))
 
 
 @pytest.mark.parametrize("first_seed", range(0, 600, 100))
@@ -70,12 +61,35 @@ def test_eager(device, first_seed):
     for seed in range(first_seed, first_seed + 100):
         assert_same_trees(step(OURS, seed)(hidden, head), step(STOCK, seed)(hidden, head), 1e-3)
         assert _core.take_kernel_counts()[1] > 0, seed
-        assert survives_tracing(OURS, seed) or not survives_tracing(STOCK, seed), seed
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_compiled(device, seed):
+def test_first_derivatives_survive_fusion(device, fusion):
+    """Without the slow code generation. With second derivatives, MLX's fusion pass raises
+    IndexError on some of these programs, in ordinary ops too."""
+    hidden, head, _ = model()
+    for seed in range(600):
+        assert mx.compile(step(OURS, seed, depth=-1))(hidden, head)[1][0].shape == hidden.shape
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_plain_formulas_survive_fusion(device, fusion, monkeypatch, name):
+    monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
+    (hidden, head, _), loss = model(), TWINS[name][OURS]
+    compiled = mx.compile(mx.value_and_grad(lambda h, w: loss(h, w).mean(), (0, 1)))
+    assert compiled(hidden, head)[1][0].shape == hidden.shape
+
+
+def assert_compiles_right(seed):
     hidden, head, _ = model()
     got = mx.compile(step(OURS, seed))(hidden, head)
     assert_same_trees(got, step(STOCK, seed)(hidden, head), 1e-3)
     assert _core.take_kernel_counts()[1] > 0
+
+
+def test_compiled(device):
+    for seed in range(40):
+        assert_compiles_right(seed)
+
+
+def test_compiled_with_fusion(device, fusion):
+    assert_compiles_right(1)

@@ -377,6 +377,18 @@ def test_built_in_reductions_take_one_kernel(device, reduction, number):
     device.assert_ran(with_gradients=1)
 
 
+@pytest.mark.parametrize(
+    "name", ["jvp", "jvp_of_grad", "hessian", "grad_of_vmap", "compile_of_grad"]
+)
+def test_built_in_mean_under_transforms(device, name):
+    (h, w, m), function, targets = model(), CASES[name][0], labels((ROWS,), 8)
+
+    def results(loss):
+        return function(lambda h: m * loss(h @ w.T, targets, m, reduction="mean"), h, m)
+
+    assert_same_trees(results(ml.cross_entropy), results(nn.losses.cross_entropy))
+
+
 @pytest.mark.parametrize("number", range(8))
 def test_shapeless_compile_follows_rows_and_classes(device_or_reference, number):
     traces, step = [], mx.value_and_grad(whole_losses("mean")[number])
@@ -403,7 +415,7 @@ def weighted_step(logits, targets, class_weights):
     )(logits)
 
 
-def test_shapeless_compile_follows_the_class_weights(device):
+def test_shapeless_compile_follows_the_class_weights(device, fusion):
     compiled = mx.compile(weighted_step, shapeless=True)
     for rows, classes in [(4, 9), (6, 40)]:
         arguments = normal((rows, classes)), labels((rows,), classes), abs(normal((classes,)))
@@ -491,7 +503,7 @@ def test_stream_may_be_a_device():
         )
 
 
-def test_compiled_training_step_with_state(device):
+def test_compiled_training_step_with_state(device, fusion):
     def train(loss):
         mx.random.seed(0)
         head, optimizer = nn.Linear(4, 8), optim.SGD(0.1, momentum=0.5)

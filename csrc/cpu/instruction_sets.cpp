@@ -53,8 +53,8 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("This machine cannot run " + name + ".");
 }
 
-Kernel find_kernel(const char* name) {
-  if (Kernel kernel = chosen.load()(name)) {
+Kernel find_kernel(const char* name, const Params& params) {
+  if (Kernel kernel = chosen.load()(name, params)) {
     return kernel;
   }
   throw std::logic_error(std::string("FOR_EACH_KERNEL lacks ") + name + ".");

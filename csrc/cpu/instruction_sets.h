@@ -13,6 +13,6 @@ std::vector<std::string> instruction_sets();
 // The best set is the default. Tests choose the others.
 void use_instruction_set(const std::string& name);
 
-Kernel find_kernel(const char* name);
+Kernel find_kernel(const char* name, const Params& params);
 
 } // namespace mlx_losses::cpu

@@ -13,7 +13,6 @@
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
-#define LOSS_LEAN false
 
 // Metal's address spaces.
 #define device
@@ -30,28 +29,70 @@ namespace {
 #include "csrc/cpu/half.h"
 #include "csrc/cpu/memory.h"
 
+namespace general {
+#define LOSS_LEAN false
+#include "metal/kernels.h"
+#undef LOSS_LEAN
+} // namespace general
+
+namespace lean {
+#define LOSS_LEAN true
 #include "metal/kernels.h"
 
-template <void (*kLoss)(Row<Buffers>&)>
-void run(
+#include "csrc/cpu/short_rows.h"
+} // namespace lean
+
+template <typename Row, void (*kLoss)(Row&)>
+void walk_rows(
     const Params& params,
     const Buffers& buffers,
     int64_t first,
     int64_t end) {
   const Params own = params; // No store can alias a local copy.
   for (int64_t number = first; number < end; ++number) {
-    Row<Buffers> row(&own, buffers, Team{}, number);
+    Row row(&own, buffers, Team{}, number);
     kLoss(row);
   }
 }
 
+template <int kVectors>
+void walk_short_rows(
+    const Params& params,
+    const Buffers& buffers,
+    int64_t first,
+    int64_t end) {
+  lean::ShortRows<kVectors> block(params, buffers);
+  for (; first < end; first += kPackSize) {
+    block.run(first, end - first < kPackSize ? end - first : int(kPackSize));
+  }
+}
+
+bool equal(const char* a, const char* b) {
+  return __builtin_strcmp(a, b) == 0;
+}
+
 } // namespace
 
-Kernel FIND_KERNEL(const char* name) {
-#define MATCH(kernel, form)                   \
-  if (__builtin_strcmp(name, #kernel) == 0) { \
-    return run<kernel<Row<Buffers>>>;         \
+#define KERNEL(variant, name) \
+  walk_rows<variant::Row<Buffers>, variant::name<variant::Row<Buffers>>>
+
+Kernel FIND_KERNEL(const char* name, const Params& params) {
+  if (equal(name, "cross_entropy") && lean::has_short_rows(params)) {
+    return params.classes <= kLanes    ? walk_short_rows<1>
+        : params.classes <= 2 * kLanes ? walk_short_rows<2>
+                                       : walk_short_rows<0>;
   }
+#define MATCH_IN(variant, kernel)   \
+  if (equal(name, #kernel)) {       \
+    return KERNEL(variant, kernel); \
+  }
+  // Lean variants take time to compile, so only the most used have one.
+  if (can_be_lean(params)) {
+    MATCH_IN(lean, cross_entropy)
+    MATCH_IN(lean, token_stats)
+    MATCH_IN(lean, kl_logits)
+  }
+#define MATCH(kernel, form) MATCH_IN(general, kernel)
   FOR_EACH_KERNEL(MATCH)
   return nullptr;
 }

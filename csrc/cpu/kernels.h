@@ -32,10 +32,10 @@ using Kernel =
     void (*)(const Params&, const Buffers&, int64_t first, int64_t end);
 
 // Null for a name that metal/catalog.h lacks.
-using FindKernel = Kernel (*)(const char* name);
+using FindKernel = Kernel (*)(const char* name, const Params&);
 
-Kernel find_kernel_baseline(const char* name);
-Kernel find_kernel_avx2(const char* name);
-Kernel find_kernel_avx512(const char* name);
+Kernel find_kernel_baseline(const char* name, const Params&);
+Kernel find_kernel_avx2(const char* name, const Params&);
+Kernel find_kernel_avx512(const char* name, const Params&);
 
 } // namespace mlx_losses::cpu

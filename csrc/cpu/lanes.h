@@ -11,6 +11,7 @@ enum { kLanes = 4, kPackWidth = 4 };
 
 constexpr bool kAlignsPacks = false;
 constexpr bool kSweepsBack = false;
+constexpr bool kKeepsRows = false;
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNaN = __builtin_nanf("");
 
@@ -186,22 +187,24 @@ struct Team {
   static constexpr int size = 1;
 
   INLINE float max(Lanes x) const {
-    return fold(x, [](float a, float b) { return a > b ? a : b; });
+    return fold<kLanes>(x, [](auto a, auto b) { return a > b ? a : b; });
   }
 
   INLINE float sum(Lanes x) const {
-    return fold(x, [](float a, float b) { return a + b; });
+    return fold<kLanes>(x, [](auto a, auto b) { return a + b; });
   }
 
  private:
-  template <int kCount = kLanes, typename Join>
-  static INLINE float fold(Lanes x, Join join, int first = 0) {
-    if constexpr (kCount == 1) {
-      return x[first];
+  template <int kCount, typename Vector, typename Join>
+  static INLINE float fold(Vector x, Join join) {
+    if constexpr (kCount == 4) {
+      x = join(x, Vector{x[2], x[3], x[0], x[1]});
+      return join(x, Vector{x[1], x[0], x[3], x[2]})[0];
     } else {
-      constexpr int half = kCount / 2;
-      return join(
-          fold<half>(x, join, first), fold<half>(x, join, first + half));
+      typedef float Half __attribute__((vector_size(2 * kCount)));
+      Half halves[2];
+      __builtin_memcpy(halves, &x, sizeof x);
+      return fold<kCount / 2>(join(halves[0], halves[1]), join);
     }
   }
 };

@@ -11,7 +11,7 @@ namespace {
 // Enough work to pay for waking a thread, in classes. A row's own scalars cost
 // about as much as `kRowCost` of them.
 constexpr int64_t kRangeCost = 1 << 17;
-constexpr int64_t kRowCost = 128;
+constexpr int64_t kRowCost = 32;
 
 Type type_of(mx::Dtype dtype) {
   switch (dtype) {
@@ -70,7 +70,7 @@ void launch(Launch launch, mx::Stream stream) {
   if (launch.arrays[kPartials]) {
     encoder.add_temporary(*launch.arrays[kPartials]);
   }
-  encoder.dispatch([kernel = find_kernel(launch.kernel),
+  encoder.dispatch([kernel = find_kernel(launch.kernel, launch.params),
                     buffers = buffers_of(launch),
                     params = launch.params]() mutable {
     const int64_t grain = 1 + kRangeCost / (params.part_length + kRowCost);

@@ -1,15 +1,19 @@
 // Packs in memory, at any alignment.
 
 template <typename Vector>
-INLINE Vector read_vector(const char* from, int number) {
+INLINE Vector read_vector(const void* from, int number) {
   Vector vector;
-  __builtin_memcpy(&vector, from + number * sizeof vector, sizeof vector);
+  __builtin_memcpy(
+      &vector,
+      static_cast<const char*>(from) + number * sizeof vector,
+      sizeof vector);
   return vector;
 }
 
 template <typename Vector>
-INLINE void write_vector(char* to, int number, Vector vector) {
-  __builtin_memcpy(to + number * sizeof vector, &vector, sizeof vector);
+INLINE void write_vector(void* to, int number, Vector vector) {
+  __builtin_memcpy(
+      static_cast<char*>(to) + number * sizeof vector, &vector, sizeof vector);
 }
 
 INLINE int item_size(Pointer pointer) {
@@ -20,19 +24,23 @@ INLINE char* address(Pointer pointer, int64_t index) {
   return static_cast<char*>(pointer.data) + index * item_size(pointer);
 }
 
-// The processor's own prefetcher stops at the end of each page.
+// One pack, which may lie past the array's end.
 template <bool kWrites>
-INLINE void prefetch_ahead(const char* bytes) {
-  constexpr int kDistance = 2048, kLine = 64;
+INLINE void prefetch(Pointer pointer, int64_t index, int bytes_ahead = 0) {
+  constexpr int kLine = 64;
+  const auto start = std::uintptr_t(pointer.data) + index * item_size(pointer);
   UNROLL for (int line = 0; line < 4 * kPackSize / kLine; ++line) {
-    const auto ahead = std::uintptr_t(bytes) + kDistance + line * kLine;
+    const auto ahead = start + bytes_ahead + line * kLine;
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), kWrites);
   }
 }
 
+// The processor's own prefetcher stops at the end of each page.
+constexpr int kPrefetchBytes = 2048;
+
 INLINE Pack load(Pointer from, int64_t index) {
   const char* bytes = address(from, index);
-  prefetch_ahead<false>(bytes);
+  prefetch<false>(from, index, kPrefetchBytes);
   if (from.type == Type::float32) {
     RETURN_EACH(Pack, read_vector<Lanes>(bytes, i))
   } else if (from.type == Type::bfloat16) {
@@ -44,7 +52,7 @@ INLINE Pack load(Pointer from, int64_t index) {
 
 INLINE void store(Pointer to, int64_t index, Pack values) {
   char* bytes = address(to, index);
-  prefetch_ahead<true>(bytes);
+  prefetch<true>(to, index, kPrefetchBytes);
   if (to.type == Type::float32) {
     EACH(i) write_vector(bytes, i, values.at[i]);
   } else if (to.type == Type::bfloat16) {
@@ -69,22 +77,49 @@ INLINE void copy_tail(void* to, const void* from, int bytes) {
   }
 }
 
-// A row's tail goes through a whole pack on the stack. Packs are not aligned
-// here, so there is no head and the first slot is always 0.
-// Inlined in every sweep, these would triple the time to compile.
-NOINLINE Pack
-load_slots(Pointer from, int64_t index, int, int end, float padding) {
-  Pack staged{};
-  copy_tail(&staged, address(from, index), end * item_size(from));
-  return where(
-      slot_numbers() < float(end), load({&staged, from.type}, 0), padding);
+// Packs in float arrays of our own. Vector by vector, since GCC copies a whole
+// struct in small pieces, which then stall the loads.
+INLINE Pack get_pack(const float* from){
+    RETURN_EACH(Pack, read_vector<Lanes>(from, i))}
+
+INLINE void put_pack(float* to, Pack values) {
+  EACH(i) write_vector(to, i, values.at[i]);
+}
+
+// A row's tail goes through a whole pack on the stack. Inlined in every sweep,
+// these two would double the time to compile.
+NOINLINE void
+read_tail(float* to, Pointer from, int64_t index, int end, float padding) {
+  float staged[kPackSize] = {};
+  copy_tail(staged, address(from, index), end * item_size(from));
+  const Pack values = load({staged, from.type}, 0);
+  put_pack(to, where(slot_numbers() < float(end), values, padding));
 }
 
 NOINLINE void
-store_slots(Pointer to, int64_t index, int, int end, Pack values) {
-  Pack staged;
-  store({&staged, to.type}, 0, values);
-  copy_tail(address(to, index), &staged, end * item_size(to));
+write_tail(Pointer to, int64_t index, int end, const float* from) {
+  float staged[kPackSize];
+  store({staged, to.type}, 0, get_pack(from));
+  copy_tail(address(to, index), staged, end * item_size(to));
+}
+
+// Packs are not aligned here, so there is no head: the first slot is always 0.
+INLINE Pack
+load_slots(Pointer from, int64_t index, int, int end, float padding) {
+  float tail[kPackSize];
+  read_tail(tail, from, index, end, padding);
+  return get_pack(tail);
+}
+
+INLINE void store_slots(Pointer to, int64_t index, int, int end, Pack values) {
+  float tail[kPackSize];
+  put_pack(tail, values);
+  write_tail(to, index, end, tail);
+}
+
+// The cache keeps a row.
+INLINE Pack load_kept(const Buffers& buffers, int64_t index, int, bool) {
+  return load(buffers.inputs, index);
 }
 
 // Buffers that are always float32.

@@ -55,7 +55,7 @@ void allocate(mx::array& array, mx::Stream stream) {
       mx::fast::cuda_kernel("mlx_losses_allocate", {}, {"bytes"}, "");
   mx::Shape shape = array.shape();
   shape.push_back(array.itemsize());
-  const mx::array bytes = run_now(nothing, {}, shape, {1, 1, 1}, stream);
+  const mx::array bytes = run_now(nothing, {}, shape, {1, 1, 1, 0}, stream);
   array.copy_shared_buffer(
       bytes, array.strides(), {true, true, array.ndim() <= 1}, array.size());
 }
@@ -78,6 +78,9 @@ mx::array as_bytes(const Params& params) {
 
 void launch(Launch launch, mx::Stream stream) {
   const Variant variant = Variant::of(launch);
+  Params& params = launch.params;
+  const Grid grid =
+      plan_grid(params, variant.cuda_thread_limit(), launch.input_type.size());
   // The primitive allocates its outputs and must have one, so even the buffers
   // that the kernel writes go in as inputs.
   const auto kernel = mx::fast::cuda_kernel(
@@ -86,9 +89,8 @@ void launch(Launch launch, mx::Stream stream) {
       {"unused"},
       Variant::cuda_body(),
       variant.cuda_header(),
-      false);
-  Params& params = launch.params;
-  const Grid grid = plan_grid(params, variant.cuda_thread_limit());
+      false,
+      grid.kept_bytes);
   for (int slot = 0; slot < kSlots; ++slot) {
     if (launch.needs_memory(slot)) {
       allocate(*launch.arrays[slot], stream);

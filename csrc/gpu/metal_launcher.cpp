@@ -20,8 +20,10 @@ MTL::ComputePipelineState* pipeline_of(
 void launch(Launch launch, mx::Stream stream) {
   auto* pipeline = pipeline_of(Variant::of(launch), stream);
   Params& params = launch.params;
-  const Grid grid =
-      plan_grid(params, pipeline->maxTotalThreadsPerThreadgroup());
+  const Grid grid = plan_grid(
+      params,
+      pipeline->maxTotalThreadsPerThreadgroup(),
+      launch.input_type.size());
   for (int slot = 0; slot < kSlots; ++slot) {
     launch.allocate(slot);
   }
@@ -41,6 +43,8 @@ void launch(Launch launch, mx::Stream stream) {
       }
     }
     encoder.set_bytes(params, kSlots);
+    // A declared argument must have some length.
+    encoder.set_threadgroup_memory_length(std::max(grid.kept_bytes, 32), 0);
     encoder.dispatch_threadgroups(
         MTL::Size(grid.width, grid.height, 1), MTL::Size(grid.threads, 1, 1));
   }

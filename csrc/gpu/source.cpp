@@ -28,9 +28,7 @@ std::string definitions(const Variant& variant) {
 } // namespace
 
 Variant Variant::of(const Launch& launch) {
-  const Params& params = launch.params;
-  const bool lean = params.inputs_squeeze == 0 && params.targets_squeeze == 0 &&
-      !params.has_class_weights && params.stages == 1;
+  const bool lean = can_be_lean(launch.params);
   return {launch.kernel, launch.input_type, launch.target_type, lean};
 }
 

@@ -7,6 +7,7 @@ enum { kLanes = 1, kPackWidth = 8 };
 
 static constant constexpr bool kAlignsPacks = true;
 static constant constexpr bool kSweepsBack = true;
+static constant constexpr bool kKeepsRows = true;
 
 INLINE float splat(float x) {
   return x;

@@ -12,6 +12,26 @@ INLINE Pack load(device T* from, int64_t index) {
 }
 
 template <typename T>
+INLINE Pack
+load_through(device T* from, threadgroup Block<T>* slot, bool fills) {
+  Block<T> block;
+  if (fills) {
+    block = *reinterpret_cast<device Block<T>*>(from);
+    *slot = block;
+  } else {
+    block = *slot;
+  }
+  RETURN_EACH(Pack, static_cast<float>(block.at[i]))
+}
+
+// A pack of inputs that stays in a slot of threadgroup memory after its first
+// reading. Each slot is one thread's own, so it needs no barrier.
+template <typename Buffers>
+INLINE Pack load_kept(Buffers buffers, int64_t index, int slot, bool is_first) {
+  return load_through(buffers.inputs + index, buffers.kept + slot, is_first);
+}
+
+template <typename T>
 INLINE void store(device T* to, int64_t index, Pack values) {
   Block<T> block;
   EACH(i) block.at[i] = static_cast<T>(values.at[i]);

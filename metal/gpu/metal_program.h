@@ -15,6 +15,7 @@
     device losses::LOSS_TARGET* targets_grad [[buffer(6)]],
     device float* partials [[buffer(7)]],
     const constant losses::Params& params [[buffer(8)]],
+    threadgroup losses::Block<losses::LOSS_INPUT>* kept [[threadgroup(0)]],
     uint3 group [[threadgroup_position_in_grid]],
     uint3 position [[thread_position_in_threadgroup]]) {
   threadgroup float scratch[losses::kScratchFloats];
@@ -26,6 +27,7 @@
       loss,
       inputs_grad,
       targets_grad,
-      partials};
+      partials,
+      kept};
   losses::run(&params, buffers, scratch, group.x, group.y, position.x);
 }

@@ -25,6 +25,7 @@ struct Buffers {
   device LOSS_INPUT* inputs_grad;
   device LOSS_TARGET* targets_grad;
   device float* partials;
+  threadgroup Block<LOSS_INPUT>* kept;
 };
 
 INLINE void run(

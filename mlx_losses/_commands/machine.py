@@ -1,11 +1,24 @@
 """What a report says about where it ran."""
 
+import ctypes
 import platform
+import sys
 from importlib.metadata import version
 
 import mlx.core as mx
 
 from .. import _core, _settings
+
+
+def _blas() -> str:
+    """The one that MLX's CPU matmul reaches. On Linux, a preloaded one wins."""
+    if sys.platform == "darwin":
+        return "Accelerate"
+    config = getattr(ctypes.CDLL(None), "openblas_get_config", None)
+    if config is None:
+        return "MLX's own (reference BLAS)"
+    config.restype = ctypes.c_char_p
+    return " ".join(config().decode().split()[:2])
 
 
 def describe() -> dict[str, str]:
@@ -16,6 +29,7 @@ def describe() -> dict[str, str]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "cpu": f"{cpu}, {_core.instruction_sets()[0]}, {_settings.THREAD_COUNT} threads",
+        "blas": _blas(),
     }
     if mx.default_device() == mx.gpu:
         facts["gpu"] = str(mx.device_info()["device_name"])

@@ -9,22 +9,34 @@ import mlx.core as mx
 
 Work = Callable[[], Any]
 
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 2001
+_ENOUGH_SECONDS = 3
 
-def seconds(work: Work) -> float:
+
+def _seconds(work: Work, submit: Callable[[Any], Any], wait: Callable[[], Any]) -> float:
     """Of one call. A GPU gets several queued, which hides the time to launch them."""
     calls = 5 if mx.default_device() == mx.gpu else 1
-    mx.synchronize()
+    wait()
     start = time.perf_counter()
     for _ in range(calls):
-        mx.async_eval(work())
-    mx.synchronize()
+        submit(work())
+    wait()
     return (time.perf_counter() - start) / calls
 
 
-def median_seconds(works: list[Work], rounds: int) -> list[float]:
+def median_seconds(
+    works: list[Work],
+    submit: Callable[[Any], Any] = mx.async_eval,
+    wait: Callable[[], Any] = mx.synchronize,
+) -> list[float]:
     """After a warm-up. They take turns, so that a busy machine slows them alike."""
-    times = [[seconds(work) for work in works] for _ in range(rounds + 1)]
-    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    for work in works:
+        _seconds(work, submit, wait)
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + _ENOUGH_SECONDS
+    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
+        rounds.append([_seconds(work, submit, wait) for work in works])
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
 def peak_bytes(pending: Any) -> int:

@@ -38,6 +38,7 @@ def _argument(parameter):
         return f"arguments.bytes<{parameter.type[:-1]}>({parameter.index})"
     return {
         "buffer": f"arguments.buffer({parameter.index})",
+        "threadgroup": "emulator::threadgroup_argument()",
         "threadgroup_position_in_grid": "uint3{at.group_x, at.group_y, 0}",
         "thread_position_in_threadgroup": "uint3{at.in_group, 0, 0}",
     }[parameter.attribute]

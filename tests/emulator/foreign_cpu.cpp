@@ -31,7 +31,7 @@ static void run(const emulator::Arguments& arguments) {
       {arguments.buffer(kInputsGrad), input},
       {arguments.buffer(kTargetsGrad), target},
       arguments.buffer(kPartials)};
-  cpu::find_kernel_baseline(name.c_str())(
+  cpu::find_kernel_baseline(name.c_str(), params)(
       params, buffers, 0, params.rows * params.parts);
 }
 

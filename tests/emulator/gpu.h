@@ -14,8 +14,9 @@ struct Thread {
 
 using Entry = void (*)(const Arguments&, const Thread&);
 
-// The running threadgroup's one array.
+// The running threadgroup's memory: the kernel's own array, and its argument.
 float* threadgroup_floats(size_t count);
+Arguments::Pointer threadgroup_argument();
 
 // Of the running dispatch.
 inline bool lean;

@@ -1,0 +1,142 @@
+"""The losses on logits that the benchmark times, and the same losses in stock MLX."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn import losses
+
+from ... import cross_entropy, js_div, kl_div, token_stats
+
+Family = Literal["cross_entropy", "token_stats", "kl_div", "js_div"]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    family: Family
+    shape: tuple[int, int]
+    dtype: mx.Dtype = mx.float32
+    options: dict[str, Any] = field(default_factory=dict)
+    # What the operands hold: "labels" or a space.
+    holds: tuple[str, str] = ("logits", "labels")
+    has_rivals: bool = True
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.options.get("reduction") == "elementwise"
+
+    def operands(self) -> list[mx.array]:
+        random = np.random.default_rng(0)
+        operands = [_random(random, self.shape, holds, self.dtype) for holds in self.holds]
+        mx.eval(operands)
+        return operands
+
+    def keywords(self) -> dict[str, Any]:
+        if "class_weights" not in self.options:
+            return self.options
+        weights = mx.array(np.linspace(0.5, 2, self.shape[1], dtype=np.float32))
+        return {**self.options, "class_weights": weights}
+
+    def ours(self, x: mx.array, t: mx.array, **options: Any) -> mx.array:
+        if self.family == "token_stats":
+            stats = token_stats(x, t)
+            return (stats.entropy - stats.log_prob).mean()
+        if self.family == "cross_entropy":
+            return cross_entropy(x, t, reduction="mean", **options)
+        options = {"reduction": "mean", "space": self.holds[0], **options}
+        if self.family == "js_div":
+            return js_div(x, t, **options)
+        options["target_space"] = self.holds[1]
+        return kl_div(x, t, **options)
+
+    def stock(self, x: mx.array, t: mx.array, **options: Any) -> mx.array:
+        if self.family == "cross_entropy":
+            return _stock_cross_entropy(x, t, **options)
+        if self.family == "token_stats":
+            log_q = _log_softmax(x)
+            return (losses.nll_loss(log_q, t) - (mx.exp(log_q) * log_q).sum(-1)).mean()
+        if self.is_elementwise:
+            return t * (mx.log(t + 1e-10) - mx.log(x + 1e-10))
+        log_q, log_p = (
+            _log_softmax(a) if holds == "logits" else a
+            for a, holds in zip((x, t), self.holds, strict=True)
+        )
+        if self.family == "kl_div":
+            return losses.kl_div_loss(log_q, log_p, reduction="mean")
+        log_m = mx.logaddexp(log_q, log_p) - float(np.log(2))
+        return (losses.kl_div_loss(log_m, log_p) + losses.kl_div_loss(log_m, log_q)).mean() / 2
+
+
+def _random(
+    random: np.random.Generator, shape: tuple[int, int], holds: str, dtype: mx.Dtype
+) -> mx.array:
+    if holds == "labels":
+        return mx.array(random.integers(0, shape[1], shape[0], np.int32))
+    values = 3 * random.standard_normal(shape, np.float32)
+    if holds != "logits":
+        values -= np.log(np.exp(values).sum(-1, keepdims=True))
+    return mx.array(np.exp(values) if holds == "probs" else values).astype(dtype)
+
+
+def _log_softmax(x: mx.array) -> mx.array:
+    return x - mx.logsumexp(x, -1, keepdims=True)
+
+
+def _stock_cross_entropy(
+    x: mx.array,
+    t: mx.array,
+    label_smoothing: float = 0,
+    softcap: float | None = None,
+    class_weights: mx.array | None = None,
+    z_loss: float = 0,
+) -> mx.array:
+    if softcap:
+        x = softcap * mx.tanh(x / softcap)
+    if class_weights is None:
+        return losses.cross_entropy(x, t, label_smoothing=label_smoothing, reduction="mean")
+    log_q, own = _log_softmax(x), class_weights[t]
+    rows = (1 - label_smoothing) * own * losses.nll_loss(log_q, t)
+    rows -= label_smoothing * (log_q * class_weights).mean(-1)
+    return (rows + z_loss * mx.logsumexp(x, -1) ** 2).sum() / own.sum()
+
+
+def _cross_entropy(
+    rows: int, classes: int, dtype: mx.Dtype = mx.float32, detail: str = "", **options: Any
+) -> Case:
+    return Case(f"cross_entropy{detail}", "cross_entropy", (rows, classes), dtype, options)
+
+
+def _pair(name: str, family: Family, *holds: str, **options: Any) -> Case:
+    return Case(name, family, (512, 32000), options=options, holds=(holds[0], holds[-1]))
+
+
+_THREE_OPTIONS: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-4, "class_weights": ...}
+
+# Most hold 128 MB, so that stock MLX's temporaries fit on an 8 GB Mac.
+CASES = [
+    _cross_entropy(1024, 32000),
+    _cross_entropy(2048, 32000, mx.bfloat16),
+    _cross_entropy(1280, 50257, mx.bfloat16),
+    _cross_entropy(512, 128256, mx.bfloat16),
+    _cross_entropy(432, 151936, mx.bfloat16),
+    _cross_entropy(256, 262144, mx.bfloat16),
+    _cross_entropy(8192, 4096),
+    _cross_entropy(65536, 100),
+    _cross_entropy(65536, 10),
+    _cross_entropy(32, 10),
+    Case("cross_entropy, few rows", "cross_entropy", (512, 32000), has_rivals=False),
+    Case("cross_entropy, ten times the rows", "cross_entropy", (5120, 32000), has_rivals=False),
+    _cross_entropy(1024, 32000, detail=", smoothed", label_smoothing=0.1),
+    _cross_entropy(1024, 32000, detail=", smoothed, z-loss, weights", **_THREE_OPTIONS),
+    _cross_entropy(1024, 32000, detail=", softcap", softcap=30.0),
+    _pair("cross_entropy, probability targets", "cross_entropy", "logits", "probs"),
+    Case("token_stats", "token_stats", (1024, 32000)),
+    _pair("kl_div from logits", "kl_div", "logits"),
+    Case("kl_div from logits", "kl_div", (256, 128256), mx.bfloat16, holds=("logits", "logits")),
+    _pair("kl_div from log_probs", "kl_div", "log_probs"),
+    _pair("kl_div from logits and log_probs", "kl_div", "logits", "log_probs"),
+    _pair("kl_div from probs, element-wise", "kl_div", "probs", reduction="elementwise"),
+    _pair("js_div from logits", "js_div", "logits"),
+]

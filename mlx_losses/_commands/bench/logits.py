@@ -1,0 +1,143 @@
+"""Measures one loss on logits: with its gradient and alone, beside its floor and its rivals."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ... import _accuracy
+from ..._arguments import type_name
+from .. import measure
+from . import peers
+from .cases import Case
+
+Loss = Callable[[mx.array, mx.array], mx.array]
+
+
+@dataclass
+class Figures:
+    """Times are with the gradient unless they say `alone`. Memory is a share of the logits."""
+
+    loss: str
+    shape: tuple[int, int]
+    dtype: str
+    ms: float
+    alone_ms: float
+    copy_ms: float
+    floor_ms: float
+    beyond_gradient: float
+    in_all_when_donated: float
+    alone_memory: float
+    stock_ms: float | None = None
+    stock_alone_ms: float | None = None
+    stock_beyond_gradient: float | None = None
+    stock_alone_memory: float | None = None
+    peers_ms: dict[str, float] = field(default_factory=dict)
+    peers_failed: dict[str, str] = field(default_factory=dict)
+
+
+def _floors(case: Case, x: mx.array, t: mx.array) -> list[measure.Work]:
+    """A copy of the logits; then one pass that reads both operands, if both are large."""
+    if mx.default_device() == mx.gpu:
+        return [lambda: -x] + ([] if case.holds[1] == "labels" else [lambda: x + t])
+    source = np.array(x.view(mx.uint8))
+    result = source.copy()
+    floors: list[measure.Work] = [partial(np.copyto, result, source)]
+    if case.holds[1] != "labels":
+        other = np.array(t.view(mx.uint8))
+
+        def add() -> None:
+            np.add(source, other, result)
+
+        floors.append(add)
+    return floors
+
+
+def _with_gradient(case: Case, loss: Loss) -> Callable[[mx.array, mx.array], Any]:
+    if case.is_elementwise:
+        return lambda x, t: [a[0] for a in mx.vjp(lambda x: loss(x, t), [x], [t])]
+    return mx.value_and_grad(loss)
+
+
+def _check(case: Case, ours: Loss, x: mx.array, t: mx.array) -> None:
+    """The first and last rows, against the plain formula in float64."""
+    ends, step = mx.array([0, case.shape[0] - 1]), _with_gradient(case, ours)
+    loss, grad = step(x[ends], t[ends])
+    with mx.stream(mx.Device(mx.cpu)):
+        want, want_grad = map(_accuracy.to_numpy, step(x[ends].astype(mx.float64), t[ends]))
+    # In the whole batch, a mean makes those rows' gradients smaller by some factor.
+    whole = _accuracy.to_numpy(step(x, t)[1][ends])
+    factor = np.abs(whole).sum() / np.abs(want_grad).sum()
+    errors = [
+        _accuracy.field_error(loss, want),
+        _accuracy.field_error(grad, want_grad),
+        np.abs(whole / factor - want_grad).max() / np.abs(want_grad).max() / 2**-6,
+    ]
+    if not max(errors) <= 1:
+        raise SystemExit(f"[bench] {case.name} disagrees with float64, so it was not timed.")
+
+
+def agrees(got: float, want: float) -> None:
+    """Loosely, since a rival may round its loss to half precision."""
+    if not abs(got - want) <= 0.02 * abs(want):
+        raise ValueError(f"its loss is {got:.4g}, not {want:.4g}")
+
+
+def _mean(loss: mx.array) -> float:
+    return float(_accuracy.to_numpy(loss).mean())
+
+
+def _add_rivals(figures: Figures, case: Case, x: mx.array, t: mx.array, want: float) -> None:
+    """Each counts at its better, eager or compiled."""
+
+    def both_ways(function: Callable[[mx.array, mx.array], Any]) -> list[measure.Work]:
+        return [partial(f, x, t) for f in (function, mx.compile(function))]
+
+    def best_ms(works: list[measure.Work]) -> float:
+        return min(measure.median_seconds(works)) * 1e3
+
+    def least_memory(works: list[measure.Work]) -> float:
+        return min(measure.peak_bytes(work()) for work in works) / x.nbytes
+
+    stock = partial(case.stock, **case.keywords())
+    steps, alone = both_ways(_with_gradient(case, stock)), both_ways(stock)
+    figures.stock_ms, figures.stock_alone_ms = best_ms(steps), best_ms(alone)
+    figures.stock_beyond_gradient = least_memory(steps) - 1
+    figures.stock_alone_memory = least_memory(alone)
+
+    for name, loss in peers.in_mlx(case).items():
+        figures.peers_ms[name] = best_ms(both_ways(mx.value_and_grad(loss)))
+    mx.clear_cache()
+    for name, step in peers.in_torch(case, [x, t]):
+        try:
+            agrees(float(step()), want)
+            figures.peers_ms[name] = peers.torch_seconds(step) * 1e3
+        except Exception as error:  # A peer's trouble must not end the run.
+            figures.peers_failed[name] = str(error).strip().splitlines()[0]
+
+
+def run(case: Case) -> Figures:
+    x, t = case.operands()
+    ours: Loss = partial(case.ours, **case.keywords())
+    _check(case, ours, x, t)
+    step = _with_gradient(case, ours)
+    times = measure.median_seconds([partial(step, x, t), partial(ours, x, t), *_floors(case, x, t)])
+    time, alone, copy, *_ = (1e3 * seconds for seconds in times)
+    figures = Figures(
+        case.name,
+        case.shape,
+        type_name(x),
+        time,
+        alone,
+        copy,
+        floor_ms=1e3 * times[-1],
+        beyond_gradient=measure.peak_bytes(step(x, t)) / x.nbytes - 1,
+        in_all_when_donated=measure.peak_bytes(step(measure.unshared_copy(x), t)) / x.nbytes,
+        alone_memory=measure.peak_bytes(ours(x, t)) / x.nbytes,
+    )
+    if case.has_rivals:
+        _add_rivals(figures, case, x, t, _mean(ours(x, t)))
+    return figures

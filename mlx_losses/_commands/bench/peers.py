@@ -1,0 +1,116 @@
+"""Other libraries' losses with their gradients, where those libraries import."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+import numpy as np
+
+from ... import _settings
+from .. import measure
+from .cases import Case
+
+# Gives the loss, and computes its gradient too.
+Step: TypeAlias = Callable[[], Any]
+
+
+@cache
+def optional(name: str) -> Any:
+    """The module, or None. A library made for other hardware may fail in any way."""
+    try:
+        return importlib.import_module(name)
+    except Exception:
+        return None
+
+
+@cache
+def torch_device() -> str | None:
+    """PyTorch's name for the device that MLX is on, if PyTorch can use it."""
+    if not (torch := optional("torch")):
+        return None
+    if mx.default_device() == mx.cpu:
+        torch.set_num_threads(_settings.THREAD_COUNT)
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else None
+
+
+def to_torch(x: mx.array) -> Any:
+    torch = optional("torch")
+    if x.dtype == mx.bfloat16:
+        tensor = torch.from_numpy(np.array(x.view(mx.int16))).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(np.array(x))
+    return (tensor if tensor.is_floating_point() else tensor.long()).to(torch_device())
+
+
+def torch_step(loss: Callable[..., Any], operands: list[Any], trained: int = 1) -> Step:
+    """With gradients for the first `trained` operands."""
+    torch = optional("torch")
+    moving = [tensor.requires_grad_() for tensor in operands[:trained]]
+
+    def step() -> Any:
+        value = loss(*operands)
+        torch.autograd.grad(value, moving)
+        return value.detach()
+
+    return step
+
+
+def torch_seconds(step: Step) -> float:
+    torch = optional("torch")
+    wait = (lambda: None) if torch_device() == "cpu" else torch.accelerator.synchronize
+    return measure.median_seconds([step], wait=wait, submit=lambda _: None)[0]
+
+
+def _torch_loss(case: Case) -> Callable[[Any, Any], Any] | None:
+    functional = optional("torch").nn.functional
+    if case.family == "cross_entropy" and set(case.options) <= {"label_smoothing"}:
+        return lambda x, t: functional.cross_entropy(x, t, **case.options)
+    if case.family == "kl_div" and case.holds == ("logits", "logits"):
+        return lambda x, t: functional.kl_div(
+            x.log_softmax(-1), t.log_softmax(-1), reduction="batchmean", log_target=True
+        )
+    return None
+
+
+def _liger_loss(case: Case) -> Callable[[Any, Any], Any] | None:
+    if torch_device() != "cuda" or not (liger := optional("liger_kernel.transformers")):
+        return None
+    if case.family == "cross_entropy" and case.holds[1] == "labels":
+        names = {"class_weights": "weight", "z_loss": "lse_square_scale"}
+        options = {
+            names.get(name, name): to_torch(value) if isinstance(value, mx.array) else value
+            for name, value in case.keywords().items()
+        }
+        loss: Callable[[Any, Any], Any] = liger.LigerCrossEntropyLoss(**options)
+        return loss
+    if case.family == "kl_div" and case.holds == ("logits", "logits"):
+        kl = liger.LigerKLDIVLoss(reduction="batchmean", log_target=True)
+        return lambda x, t: kl(x.log_softmax(-1), t.log_softmax(-1))
+    return None
+
+
+def in_torch(case: Case, operands: list[mx.array]) -> Iterator[tuple[str, Step]]:
+    if not torch_device():
+        return
+    torch = optional("torch")
+    losses = {"PyTorch": (loss := _torch_loss(case)), "Liger": _liger_loss(case)}
+    if loss:
+        torch.compiler.reset()  # Or it would go dynamic at the second shape.
+        losses["PyTorch, compiled"] = torch.compile(loss)
+    for name, function in losses.items():
+        if function:
+            # Fresh tensors each, since Liger may overwrite its input.
+            yield name, torch_step(function, [to_torch(x) for x in operands])
+
+
+def in_mlx(case: Case) -> dict[str, Callable[[mx.array, mx.array], mx.array]]:
+    theirs = optional("mlx_lm.tuner.losses")
+    if not theirs or case.holds != ("logits", "logits"):
+        return {}
+    loss = getattr(theirs, f"{case.family}_loss")
+    return {"mlx-lm": lambda x, t: loss(x, t).mean()}

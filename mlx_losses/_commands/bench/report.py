@@ -1,0 +1,53 @@
+"""The benchmark's tables, for a terminal."""
+
+from .logits import Figures
+
+_WIDTHS = (24, 9, 9, 9, 9, 9, 9)
+
+
+def _line(name: str, *cells: str) -> None:
+    print(f"{name:<44}" + "".join(map(str.rjust, cells, _WIDTHS)), flush=True)
+
+
+def _ratio(theirs: float | None, ours: float) -> str:
+    return "" if theirs is None else f"{theirs / ours:.1f}"
+
+
+def _share(share: float | None) -> str:
+    return "" if share is None else f"{share:.2%}" if share < 0.1 else f"{share:.0%}"
+
+
+def logits_heading() -> None:
+    _line("loss and gradient", "logits", "ms", "x floor", "speed-up", "extra", "stock's", "donated")
+
+
+def logits_line(f: Figures) -> None:
+    _line(
+        f.loss,
+        f"{f.shape[0]} x {f.shape[1]} {f.dtype}",
+        f"{f.ms:.2f}",
+        f"{f.ms / f.floor_ms:.2f}",
+        _ratio(f.stock_ms, f.ms),
+        *map(_share, (f.beyond_gradient, f.stock_beyond_gradient, f.in_all_when_donated)),
+    )
+    _line(
+        "    the loss alone",
+        "",
+        f"{f.alone_ms:.2f}",
+        f"{f.alone_ms / f.floor_ms:.2f}",
+        _ratio(f.stock_alone_ms, f.alone_ms),
+        *map(_share, (f.alone_memory, f.stock_alone_memory)),
+    )
+    for name, ms in f.peers_ms.items():
+        _line(f"    {name}", "", f"{ms:.2f}", f"{ms / f.floor_ms:.2f}", _ratio(ms, f.ms))
+    for name, reason in f.peers_failed.items():
+        print(f"    {name} was not timed: {reason}")
+
+
+def logits_legend() -> None:
+    print(
+        "\nx floor: time over that of one pass over the operands (NumPy on one thread, or the GPU)."
+        "\nspeed-up: the time of stock MLX, or of the peer on that line, over ours."
+        "\nextra, stock's: peak memory beyond the gradient, as a share of the logits."
+        "\ndonated: peak memory in all, when nothing else holds the logits.\n"
+    )
