@@ -35,10 +35,12 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/fusion.cpp
   csrc/launch.cpp
   csrc/loss.cpp
+  csrc/pacing.cpp
   csrc/plan.cpp
   csrc/primitive.cpp
   csrc/reduction.cpp
   csrc/transforms.cpp
+  csrc/two_pass.cpp
   csrc/cpu/instruction_sets.cpp
   csrc/cpu/launcher.cpp
   csrc/cpu/threads.cpp

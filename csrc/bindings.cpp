@@ -1,6 +1,7 @@
 // The private module `mlx_losses._core`. Python has checked every argument.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -12,8 +13,10 @@
 #include "csrc/formulas/plain.h"
 #include "csrc/gpu/source.h"
 #include "csrc/launch.h"
+#include "csrc/pacing.h"
 #include "csrc/primitive.h"
 #include "csrc/reduction.h"
+#include "csrc/two_pass.h"
 #include "mlx/utils.h"
 
 namespace mlx_losses {
@@ -57,6 +60,18 @@ void bind_losses(nb::module_& m) {
   m.def("set_thread_count", cpu::set_thread_count);
 }
 
+void bind_chunking(nb::module_& m) {
+  m.def("after", after);
+  m.def(
+      "two_pass",
+      [](decltype(Passes::forward) forward,
+         decltype(Passes::backward) backward,
+         Arrays operands,
+         mx::Stream stream) {
+        return two_pass({forward, backward}, std::move(operands), stream);
+      });
+}
+
 // What the tests and the commands need to see of the inside.
 void bind_inspection(nb::module_& m) {
   m.def("take_kernel_counts", [] {
@@ -87,5 +102,6 @@ void bind_inspection(nb::module_& m) {
 
 NB_MODULE(_core, m) {
   mlx_losses::bind_losses(m);
+  mlx_losses::bind_chunking(m);
   mlx_losses::bind_inspection(m);
 }

@@ -79,6 +79,10 @@ Arrays add_gradients(
   return {outputs.begin() + 1, outputs.end()};
 }
 
+void replace_last_input(mx::array node, mx::array input) {
+  node.inputs().back() = std::move(input);
+}
+
 bool is_absent(const mx::array& cotangent) {
   if (!is_made_by(cotangent, "Full")) {
     return false;

@@ -22,6 +22,9 @@ Arrays add_gradients(
     const mx::array& cotangent,
     const std::vector<int>& wanted);
 
+// For a node with one output, which `can_wait_for` what `input` needs.
+void replace_last_input(mx::array node, mx::array input);
+
 // Whether this is the zero that MLX passes for an output that nothing used.
 bool is_absent(const mx::array& cotangent);
 

@@ -13,6 +13,11 @@ void replace_cpu(Launcher* emulated_gpu) {
   cpu_replacement = emulated_gpu;
 }
 
+void when_done(mx::Stream stream, std::function<void()> task) {
+  (stream.device == mx::Device::gpu ? gpu::when_done : cpu::when_done)(
+      stream, std::move(task));
+}
+
 void run(Launch launch, mx::Stream stream) {
   Launcher* on_gpu =
       stream.device == mx::Device::gpu ? gpu::launch : cpu_replacement.load();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <optional>
 
 #include "csrc/params.h"
@@ -36,17 +37,23 @@ struct Launch {
 
 using Launcher = void(Launch, mx::Stream);
 
+// Calls `task`, on another thread, when the stream's work so far is done.
+using Notifier = void(mx::Stream, std::function<void()> task);
+
 namespace cpu {
 Launcher launch;
-}
+Notifier when_done;
+} // namespace cpu
 
 // Metal on macOS, CUDA elsewhere.
 namespace gpu {
 Launcher launch;
-}
+Notifier when_done;
+} // namespace gpu
 
 // On the stream's device.
-void run(Launch launch, mx::Stream stream);
+Launcher run;
+Notifier when_done;
 
 // Tests send the CPU's launches to an emulated GPU. Null undoes that.
 void replace_cpu(Launcher* emulated_gpu);

@@ -3,32 +3,12 @@
 
 #include "mlx/transforms.h"
 
+#include "csrc/arrays.h"
 #include "csrc/fusion.h"
 #include "csrc/primitive.h"
 #include "mlx/ops.h"
 
 namespace mlx_losses {
-namespace {
-
-Arrays pick(const Arrays& arrays, const std::vector<int>& positions) {
-  Arrays picked;
-  for (int position : positions) {
-    picked.push_back(arrays[position]);
-  }
-  return picked;
-}
-
-Arrays replace(
-    Arrays arrays,
-    const std::vector<int>& positions,
-    const Arrays& values) {
-  for (size_t i = 0; i < positions.size(); ++i) {
-    arrays[positions[i]] = values[i];
-  }
-  return arrays;
-}
-
-} // namespace
 
 Arrays FusedLoss::in_plain_ops(const Arrays& operands) {
   if (wanted_.empty()) {

@@ -40,6 +40,27 @@ def speed(results: list[dict[str, Any]]) -> Figure:
     return figure
 
 
+def memory(results: list[dict[str, Any]]) -> Figure:
+    cases = [f for f in results if f["loss"].endswith("memory")]
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for way in dict.fromkeys(way for f in cases for way in f["extra_bytes"]):
+        some = [f for f in cases if way in f["extra_bytes"]]
+        sizes = [f["extra_bytes"][way] / 2**20 for f in some]
+        axes.plot([f["shape"][0] for f in some], sizes, marker="o", label=way)
+    tokens = [f["shape"][0] for f in cases]
+    axes.plot(
+        tokens, [f["logits_bytes"] / 2**20 for f in cases], ":", color="gray", label="the logits"
+    )
+    axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel="peak MiB beyond the gradients")
+    axes.set_xticks(tokens, map(str, tokens))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend(frameon=False)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("figures", type=Path, help="the benchmark's JSON")
@@ -48,7 +69,8 @@ def main() -> None:
     report = json.loads(arguments.figures.read_text())
     # Text stays text, and the same figures give the same file.
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mlx-losses"})
-    speed(report["results"]).savefig(arguments.folder / "speed.svg", metadata={"Date": None})
+    for name, figure in [("speed", speed(report["results"])), ("memory", memory(report["linear"]))]:
+        figure.savefig(arguments.folder / f"{name}.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":

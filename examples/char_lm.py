@@ -12,6 +12,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from training import CROSS_ENTROPY, make_parser, positive, save_curves, train
 
+import mlx_losses as ml
+
 Tokens = NDArray[np.int32]
 
 CONTEXT = 8
@@ -29,8 +31,11 @@ class CharModel(nn.Module):
         self.mix = nn.Linear(CONTEXT * width, hidden)
         self.head = nn.Linear(hidden, characters)
 
+    def hidden(self, context: mx.array) -> mx.array:
+        return mx.maximum(self.mix(self.embedding(context).flatten(-2)), 0)
+
     def __call__(self, context: mx.array) -> mx.array:
-        return self.head(mx.maximum(self.mix(self.embedding(context).flatten(-2)), 0))
+        return self.head(self.hidden(context))
 
 
 def read_text(path: Path) -> str:
@@ -82,7 +87,12 @@ def main() -> None:
         help="UTF-8 or UTF-16 (default: Python's own help topics)",
     )
     parser.add_argument("--steps", type=positive, default=1500, help="(default: 1500)")
+    parser.add_argument(
+        "--linear", action="store_true", help="use the loss that never holds all the logits"
+    )
     arguments = parser.parse_args()
+    if arguments.linear and arguments.loss == "stock":
+        parser.error("--linear has no counterpart in --loss stock")
     mx.random.seed(arguments.seed)
 
     text = read_text(arguments.text) if arguments.text else "\n".join(topics.values())
@@ -98,7 +108,12 @@ def main() -> None:
     cross_entropy = CROSS_ENTROPY[arguments.loss]
 
     def loss(windows: mx.array) -> mx.array:
-        return cross_entropy(model(windows[:, :-1]), windows[:, -1], reduction="mean")
+        context, target = windows[:, :-1], windows[:, -1]
+        if arguments.linear:
+            return ml.linear_cross_entropy(
+                model.hidden(context), model.head, target, reduction="mean"
+            )
+        return cross_entropy(model(context), target, reduction="mean")
 
     steps = arguments.steps
     history = train("training", model, loss, batches(training, steps, arguments.seed), steps, 1e-2)

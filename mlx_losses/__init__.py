@@ -5,6 +5,20 @@ from . import _installation  # noqa: F401
 from ._cross_entropy import cross_entropy
 from ._divergences import js_div, kl_div
 from ._labels import check_targets
+from ._linear.head import Head
+from ._linear.losses import linear_cross_entropy, linear_js_div, linear_kl_div, linear_token_stats
 from ._token_stats import TokenStats, token_stats
 
-__all__ = ["TokenStats", "check_targets", "cross_entropy", "js_div", "kl_div", "token_stats"]
+__all__ = [
+    "Head",
+    "TokenStats",
+    "check_targets",
+    "cross_entropy",
+    "js_div",
+    "kl_div",
+    "linear_cross_entropy",
+    "linear_js_div",
+    "linear_kl_div",
+    "linear_token_stats",
+    "token_stats",
+]

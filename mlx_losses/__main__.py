@@ -14,7 +14,7 @@ def _main() -> int:
     command = commands.add_parser("bench", help=about, description=about)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     command.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
-    command.add_argument("--large", action="store_true", help="16 times the rows, for a large GPU")
+    command.add_argument("--large", action="store_true", help="sizes for a GPU with 80 GB")
     about = "run every kernel on this machine's devices against float64"
     commands.add_parser("check", help=about, description=about)
     arguments = parser.parse_args()

@@ -1,7 +1,12 @@
 import ctypes
+import ctypes.util
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
+
+# As the manual advises on Linux. It must come before MLX.
+if sys.platform == "linux" and (openblas := ctypes.util.find_library("openblas")):
+    ctypes.CDLL(openblas, ctypes.RTLD_GLOBAL)
 
 import emulator
 import hypothesis

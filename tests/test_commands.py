@@ -10,7 +10,7 @@ from conftest import DEVICES, HAS_GPU
 from toolchain import ROOT, run
 
 from mlx_losses._commands import bench, check, measure
-from mlx_losses._commands.bench import cases, logits, peers
+from mlx_losses._commands.bench import cases, linear, logits, peers
 
 
 def test_check_passes_for_every_kernel_and_device(tmp_path):
@@ -40,6 +40,8 @@ def quick(monkeypatch):
     ]
     assert peers.optional("mlx_lm.tuner.losses")  # It needs the real mx.compile.
     monkeypatch.setattr(cases, "CASES", small)
+    small = [dataclasses.replace(c, shape=(c.shape[0] // 4, 64, 128)) for c in linear.CASES]
+    monkeypatch.setattr(linear, "CASES", small)
     monkeypatch.setattr(measure, "_ENOUGH_SECONDS", 0)
     monkeypatch.setattr(mx, "set_cache_limit", lambda _: None)
     monkeypatch.setattr(mx, "compile", lambda function: function)
@@ -65,6 +67,9 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
 
     run(sys.executable, ROOT / "docs/plot.py", tmp_path / "figures.json", tmp_path)
     assert "token_stats" in (tmp_path / "speed.svg").read_text()
+    assert [figures["loss"] for figures in report["linear"]] == [c.name for c in linear.CASES]
+    assert len(report["linear"][0]["ms"]) >= 4
+    assert "chunks under mx.checkpoint" in (tmp_path / "memory.svg").read_text()
 
 
 def test_bench_picks_and_enlarges_cases(quick, tmp_path):
@@ -88,6 +93,9 @@ def test_bench_does_not_time_a_wrong_result(quick, monkeypatch):
     )
     with pytest.raises(SystemExit, match="disagrees with float64"):
         logits.run(cases.CASES[0])
+    monkeypatch.setattr(linear, "linear_cross_entropy", lambda h, *_, **__: h.mean() + 1)
+    with pytest.raises(SystemExit, match="disagrees with whole logits"):
+        linear.run(linear.CASES[0])
 
 
 def test_bench_does_not_time_a_wrong_peer(cpu, quick, monkeypatch):

@@ -1,6 +1,7 @@
 """Bad input fails at the call, with a message that shows what came and says what would do."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from conftest import HAS_GPU
@@ -111,6 +112,72 @@ def test_js_div(arguments, options, phrases):
 )
 def test_token_stats(arguments, phrases):
     expect(ValueError, ml.token_stats, arguments, {}, phrases)
+
+
+H, W = mx.zeros((4, 8)), mx.zeros((5, 8))
+
+
+class Cube(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x)[..., None]
+
+
+@pytest.mark.parametrize(
+    "arguments, options, phrases",
+    [
+        ((H[:, :6], W, T), {}, ["(4, 6)", "(5, 8)"]),
+        ((H, W.T, T), {}, ["(4, 8)", "(8, 5)", "transpose"]),
+        ((H, nn.Linear(6, 5), T), {}, ["(4, 8)", "a Linear with weight of shape (5, 6)"]),
+        ((H, nn.QuantizedLinear(64, 5), T), {}, ["(4, 8)", "QuantizedLinear", "(5, 8)"]),
+        ((H, nn.LayerNorm(8), T), {}, ["(4, 8)", "weight of shape (8,)", "no projection"]),
+        ((H, nn.ReLU(), T), {}, ["(4, 8)", "no parameters", "no projection"]),
+        ((H, nn.MultiHeadAttention(8, 1), T), {}, ["(4, 8)", "(8, 8)", "MultiHeadAttention"]),
+        ((H, Cube(8, 5), T), {}, ["(4, 8)", "(2, 8) to (2, 5, 1)"]),
+        ((H, W[:0], T), {}, ["(0, 8)", "(2, 0)"]),
+        ((H, W[0], T), {}, ["head must be floats of shape (classes, D)", "(8,)"]),
+        ((H, W.astype(mx.uint32), T), {}, ["uint32", "pass its module"]),
+        ((H, ml.Head(W, bias=mx.ones(4)), T), {}, ["bias needs shape (5,), not (4,)"]),
+        ((H[0, 0], W, 0), {}, ["hidden must have shape (..., D)"]),
+        ((H, W, T[:, None]), {}, ["(4, 1)", "(4, 8)", "targets.squeeze(1)"]),
+        ((H, W, T * 0.5), {}, ["integers, not float32"]),
+        ((H, W, T), {"chunk_size": 0}, ["chunk_size must be at least 1", "not 0"]),
+        ((H, W, T), {"chunk_size": 2.0}, ["chunk_size must be an integer"]),
+        ((H, W, T), {"class_weights": mx.ones(8)}, ["class_weights", "(5,)", "not (8,)"]),
+        ((H, W, T), {"weights": mx.ones(5)}, ["weights", "(4,)"]),
+        ((H, W, T), {"z_loss": -1}, ["z_loss"]),
+        ((H, W, T), {"reduction": "elementwise"}, ["reduction must be one of"]),
+    ],
+)
+def test_linear_cross_entropy(arguments, options, phrases):
+    expect(ValueError, ml.linear_cross_entropy, arguments, options, phrases)
+
+
+@pytest.mark.parametrize(
+    "function, teacher, options, phrases",
+    [
+        (ml.linear_kl_div, (H, W[:3]), {}, ["(4, 5)", "(4, 3)", "same vocabulary size"]),
+        (ml.linear_js_div, (H[:2], W), {}, ["(4, 5)", "(2, 5)", "same tokens"]),
+        (
+            ml.linear_kl_div,
+            (H[:, :6], W),
+            {},
+            ["teacher_hidden", "(4, 6)", "teacher_head", "(5, 8)"],
+        ),
+        (ml.linear_kl_div, (H, W), {"temperature": 0}, ["temperature must be positive"]),
+        (ml.linear_kl_div, (H, W), {"reverse": 0.5}, ["reverse must be True or False"]),
+        (ml.linear_js_div, (H, W), {"beta": 2}, ["beta must be from 0 to 1"]),
+    ],
+)
+def test_linear_divergences(function, teacher, options, phrases):
+    expect(ValueError, function, (H, W, *teacher), options, phrases)
+
+
+def test_head():
+    expect(ValueError, ml.Head, (W,), {"softcap": -1}, ["softcap must be positive"])
+    expect(ValueError, ml.Head, (W,), {"logit_scale": 0}, ["logit_scale must be positive"])
+    expect(TypeError, ml.Head, (W,), {"bias": [0] * 5}, ["bias must be an mx.array"])
+    expect(TypeError, ml.Head, (np.zeros((5, 8)),), {}, ["mx.array or an MLX module", "ndarray"])
+    expect(TypeError, ml.linear_token_stats, (H, abs, T), {}, ["head must be an mx.array or"])
 
 
 NOT_POSITIVE = [0, -1, 1e-50]

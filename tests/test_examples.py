@@ -42,6 +42,10 @@ def test_char_lm_is_seeded_and_follows_the_stock_loss(tmp_path):
         example("char_lm.py", tmp_path, *arguments, loss) for loss in ("fused", "fused", "stock")
     )
     assert fused == again
+    linear = example("char_lm.py", tmp_path, *arguments, "fused", "--linear")
+    assert figure("validation loss", linear) == pytest.approx(
+        figure("validation loss", fused), abs=2e-3
+    )
     assert figure("validation loss", fused) == pytest.approx(
         figure("validation loss", stock), abs=2e-3
     )

@@ -4,7 +4,7 @@ import random
 
 import mlx.core as mx
 import pytest
-from twins import TWINS, assert_same_trees, model
+from twins import LINEAR_TWINS, TWINS, assert_same_trees, model
 
 from mlx_losses import _core
 
@@ -21,7 +21,7 @@ def program(side, seed, depth):
         draw = random.Random(seed)
         states, rows = [hidden], [mx.cos(hidden[:, 0])]
         for number in range(draw.randint(2, 7)):
-            loss = draw.choice(list(TWINS.values()))[side]
+            loss = draw.choice([*TWINS.values(), *LINEAR_TWINS.values()])[side]
             h, a, b = draw.choice(states), draw.choice(rows), draw.choice(rows)
             match draw.randrange(9 if depth >= 0 else 7) if number else 0:
                 case 0 | 1:

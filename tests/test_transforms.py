@@ -8,7 +8,7 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import pytest
 from judge import SPACES, in_space, labels, normal
-from twins import ROWS, TWINS, assert_same_trees, model
+from twins import LINEAR_TWINS, ROWS, TWINS, assert_same_trees, model
 
 import mlx_losses as ml
 from mlx_losses import _core
@@ -329,6 +329,20 @@ def test_transform(device, name, loss):
     ran = _core.take_kernel_counts()[:2]
     assert_same_trees(got, function(lambda h: stock(h, w), h, m))
     assert sum(ran) > 0 if None in counts else ran == counts
+
+
+@pytest.mark.parametrize("loss", LINEAR_TWINS)
+@pytest.mark.parametrize("name", CASES)
+def test_transform_of_a_linear_loss(device, name, loss):
+    function, (h, w, m) = CASES[name][0], model()
+
+    def results(twin):  # The head depends on the hidden states, so that it is trained too.
+        return function(lambda h: twin(h, w + h[:1] / 4), h, m)
+
+    got = results(LINEAR_TWINS[loss][0])
+    mx.eval(got)
+    assert sum(_core.take_kernel_counts()) > 0
+    assert_same_trees(got, results(LINEAR_TWINS[loss][1]))
 
 
 @pytest.mark.parametrize("loss", TWINS)

@@ -100,6 +100,16 @@ def _js_div():
     return ours, stock
 
 
+def _linear(chunk_size):
+    def ours(h, w):
+        return ml.linear_cross_entropy(h, w, labels((ROWS,), CLASSES), chunk_size=chunk_size)
+
+    return ours, _cross_entropy()[1]
+
+
+# Kept apart, since each takes a kernel per chunk.
+LINEAR_TWINS = {"one chunk": _linear(None), "three chunks": _linear(2)}
+
 TWINS = {
     "cross_entropy": _cross_entropy(),
     "every_option": _with_every_option(soft=False),

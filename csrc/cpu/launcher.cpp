@@ -83,4 +83,8 @@ void launch(Launch launch, mx::Stream stream) {
   });
 }
 
+void when_done(mx::Stream stream, std::function<void()> task) {
+  mx::cpu::get_command_encoder(stream).dispatch(std::move(task));
+}
+
 } // namespace mlx_losses::cpu

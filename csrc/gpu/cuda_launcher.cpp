@@ -116,4 +116,8 @@ void launch(Launch launch, mx::Stream stream) {
   }
 }
 
+void when_done(mx::Stream stream, std::function<void()> task) {
+  mx::cu::get_command_encoder(stream).add_completed_handler(std::move(task));
+}
+
 } // namespace mlx_losses::gpu

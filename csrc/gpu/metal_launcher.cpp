@@ -53,4 +53,11 @@ void launch(Launch launch, mx::Stream stream) {
   }
 }
 
+void when_done(mx::Stream stream, std::function<void()> task) {
+  const MTL::HandlerFunction handler = [task](MTL::CommandBuffer*) { task(); };
+  mx::metal::get_command_encoder(stream)
+      .get_command_buffer()
+      ->addCompletedHandler(handler);
+}
+
 } // namespace mlx_losses::gpu

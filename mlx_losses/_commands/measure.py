@@ -9,7 +9,7 @@ import mlx.core as mx
 
 Work = Callable[[], Any]
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 2001
+_MOST_ROUNDS = 2001
 _ENOUGH_SECONDS = 3
 
 
@@ -26,15 +26,17 @@ def _seconds(work: Work, submit: Callable[[Any], Any], wait: Callable[[], Any]) 
 
 def median_seconds(
     works: list[Work],
+    fewest_rounds: int = 3,
+    is_warm: bool = False,
     submit: Callable[[Any], Any] = mx.async_eval,
     wait: Callable[[], Any] = mx.synchronize,
 ) -> list[float]:
     """After a warm-up. They take turns, so that a busy machine slows them alike."""
-    for work in works:
+    for work in [] if is_warm else works:
         _seconds(work, submit, wait)
     rounds: list[list[float]] = []
     end = time.perf_counter() + _ENOUGH_SECONDS
-    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else _FEWEST_ROUNDS):
+    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else fewest_rounds):
         rounds.append([_seconds(work, submit, wait) for work in works])
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
 

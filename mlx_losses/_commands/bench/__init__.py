@@ -7,34 +7,55 @@ from pathlib import Path
 import mlx.core as mx
 
 from .. import machine
-from . import cases, logits, report
+from . import cases, linear, logits, report
 
 # Takes most cases to 2 GB of logits, where a fast GPU's launch time no longer shows.
 _LARGE = 16
 
 
 def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
-    chosen = [case for case in cases.CASES if only in case.name]
-    if not chosen:
-        names = "; ".join(dict.fromkeys(case.name for case in cases.CASES))
-        raise SystemExit(f"[bench] No case has {only!r} in its name. The names are: {names}.")
-    if large:
-        chosen = [replace(c, shape=(c.shape[0] * _LARGE, c.shape[1])) for c in chosen]
+    factor, all_linear = (_LARGE, linear.LARGE_CASES) if large else (1, linear.CASES)
+    on_logits = [
+        replace(case, shape=(case.shape[0] * factor, case.shape[1]))
+        for case in cases.CASES
+        if only in case.name
+    ]
+    on_hidden = [case for case in all_linear if only in case.name]
+    if not on_logits and not on_hidden:
+        names = [case.name for case in cases.CASES] + [case.name for case in all_linear]
+        listed = "; ".join(dict.fromkeys(names))
+        raise SystemExit(f"[bench] No case has {only!r} in its name. The names are: {listed}.")
     # With MLX's small default cache on the CPU, we would be timing page faults.
     if mx.default_device() == mx.cpu:
-        mx.set_cache_limit((_LARGE if large else 1) << 31)
+        mx.set_cache_limit(factor << 31)
     facts = machine.describe()
     machine.show(facts)
 
-    results = []
-    report.logits_heading()
+    content = {"machine": facts, "results": _on_logits(on_logits), "linear": _linear(on_hidden)}
+    if json_path:
+        json_path.write_text(json.dumps(content, indent=2, default=asdict) + "\n")
+    return 0
+
+
+def _on_logits(chosen: list[cases.Case]) -> list[logits.Figures]:
+    results: list[logits.Figures] = []
     for case in chosen:
+        if not results:
+            report.logits_heading()
         results.append(logits.run(case))
         report.logits_line(results[-1])
         mx.clear_cache()
-    report.logits_legend()
+    if results:
+        report.logits_legend()
+    return results
 
-    if json_path:
-        content = {"machine": facts, "results": [asdict(figures) for figures in results]}
-        json_path.write_text(json.dumps(content, indent=2) + "\n")
-    return 0
+
+def _linear(chosen: list[linear.Case]) -> list[linear.Figures]:
+    results = []
+    for case in chosen:
+        results.append(linear.run(case))
+        report.linear_lines(results[-1])
+        mx.clear_cache()
+    if results:
+        report.linear_legend()
+    return results

@@ -55,12 +55,12 @@ class Case:
         if self.family == "cross_entropy":
             return _stock_cross_entropy(x, t, **options)
         if self.family == "token_stats":
-            log_q = _log_softmax(x)
+            log_q = log_softmax(x)
             return (losses.nll_loss(log_q, t) - (mx.exp(log_q) * log_q).sum(-1)).mean()
         if self.is_elementwise:
             return t * (mx.log(t + 1e-10) - mx.log(x + 1e-10))
         log_q, log_p = (
-            _log_softmax(a) if holds == "logits" else a
+            log_softmax(a) if holds == "logits" else a
             for a, holds in zip((x, t), self.holds, strict=True)
         )
         if self.family == "kl_div":
@@ -80,7 +80,7 @@ def _random(
     return mx.array(np.exp(values) if holds == "probs" else values).astype(dtype)
 
 
-def _log_softmax(x: mx.array) -> mx.array:
+def log_softmax(x: mx.array) -> mx.array:
     return x - mx.logsumexp(x, -1, keepdims=True)
 
 
@@ -96,7 +96,7 @@ def _stock_cross_entropy(
         x = softcap * mx.tanh(x / softcap)
     if class_weights is None:
         return losses.cross_entropy(x, t, label_smoothing=label_smoothing, reduction="mean")
-    log_q, own = _log_softmax(x), class_weights[t]
+    log_q, own = log_softmax(x), class_weights[t]
     rows = (1 - label_smoothing) * own * losses.nll_loss(log_q, t)
     rows -= label_smoothing * (log_q * class_weights).mean(-1)
     return (rows + z_loss * mx.logsumexp(x, -1) ** 2).sum() / own.sum()

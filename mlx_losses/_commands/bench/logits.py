@@ -80,12 +80,6 @@ def _check(case: Case, ours: Loss, x: mx.array, t: mx.array) -> None:
         raise SystemExit(f"[bench] {case.name} disagrees with float64, so it was not timed.")
 
 
-def agrees(got: float, want: float) -> None:
-    """Loosely, since a rival may round its loss to half precision."""
-    if not abs(got - want) <= 0.02 * abs(want):
-        raise ValueError(f"its loss is {got:.4g}, not {want:.4g}")
-
-
 def _mean(loss: mx.array) -> float:
     return float(_accuracy.to_numpy(loss).mean())
 
@@ -96,27 +90,23 @@ def _add_rivals(figures: Figures, case: Case, x: mx.array, t: mx.array, want: fl
     def both_ways(function: Callable[[mx.array, mx.array], Any]) -> list[measure.Work]:
         return [partial(f, x, t) for f in (function, mx.compile(function))]
 
-    def best_ms(works: list[measure.Work]) -> float:
-        return min(measure.median_seconds(works)) * 1e3
-
     def least_memory(works: list[measure.Work]) -> float:
         return min(measure.peak_bytes(work()) for work in works) / x.nbytes
 
+    def best_ms(works: list[measure.Work], is_warm: bool) -> float:
+        return min(measure.median_seconds(works, 1, is_warm)) * 1e3
+
     stock = partial(case.stock, **case.keywords())
     steps, alone = both_ways(_with_gradient(case, stock)), both_ways(stock)
-    figures.stock_ms, figures.stock_alone_ms = best_ms(steps), best_ms(alone)
     figures.stock_beyond_gradient = least_memory(steps) - 1
     figures.stock_alone_memory = least_memory(alone)
+    figures.stock_ms, figures.stock_alone_ms = best_ms(steps, True), best_ms(alone, True)
 
     for name, loss in peers.in_mlx(case).items():
-        figures.peers_ms[name] = best_ms(both_ways(mx.value_and_grad(loss)))
+        figures.peers_ms[name] = best_ms(both_ways(mx.value_and_grad(loss)), False)
     mx.clear_cache()
     for name, step in peers.in_torch(case, [x, t]):
-        try:
-            agrees(float(step()), want)
-            figures.peers_ms[name] = peers.torch_seconds(step) * 1e3
-        except Exception as error:  # A peer's trouble must not end the run.
-            figures.peers_failed[name] = str(error).strip().splitlines()[0]
+        peers.time(name, step, want, figures.peers_ms, figures.peers_failed)
 
 
 def run(case: Case) -> Figures:

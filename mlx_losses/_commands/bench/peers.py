@@ -60,10 +60,26 @@ def torch_step(loss: Callable[..., Any], operands: list[Any], trained: int = 1) 
     return step
 
 
-def torch_seconds(step: Step) -> float:
-    torch = optional("torch")
-    wait = (lambda: None) if torch_device() == "cpu" else torch.accelerator.synchronize
-    return measure.median_seconds([step], wait=wait, submit=lambda _: None)[0]
+def time(name: str, step: Step, want: float, ms: dict[str, float], failed: dict[str, str]) -> bool:
+    """Enters a PyTorch peer's time, or else why it has none."""
+    wait = (lambda: None) if torch_device() == "cpu" else optional("torch").accelerator.synchronize
+    try:
+        # Loosely, since a peer may round its loss to half precision.
+        if not abs((got := float(step())) - want) <= 0.02 * abs(want):
+            raise ValueError(f"its loss is {got:.4g}, not {want:.4g}")
+        ms[name] = 1e3 * measure.median_seconds([step], wait=wait, submit=lambda _: None)[0]
+    except Exception as error:  # A peer's trouble must not end the run.
+        failed[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+    return name in ms
+
+
+def peak_bytes(step: Step) -> int:
+    """On CUDA, beyond what is alive already."""
+    cuda = optional("torch").cuda
+    cuda.reset_peak_memory_stats()
+    before = cuda.memory_allocated()
+    step()
+    return int(cuda.max_memory_allocated() - before)
 
 
 def _torch_loss(case: Case) -> Callable[[Any, Any], Any] | None:
@@ -106,6 +122,21 @@ def in_torch(case: Case, operands: list[mx.array]) -> Iterator[tuple[str, Step]]
         if function:
             # Fresh tensors each, since Liger may overwrite its input.
             yield name, torch_step(function, [to_torch(x) for x in operands])
+
+
+def linear_in_torch(operands: list[mx.array], trained: int) -> Iterator[tuple[str, Step]]:
+    """The operands are hidden states, a weight and labels. Both peers need CUDA."""
+    if torch_device() != "cuda":
+        return
+    if liger := optional("liger_kernel.transformers"):
+        loss = liger.LigerFusedLinearCrossEntropyLoss()
+        yield (
+            "Liger",
+            torch_step(lambda h, w, t: loss(w, h, t), [*map(to_torch, operands)], trained),
+        )
+    if cut := optional("cut_cross_entropy"):
+        tensors = [*map(to_torch, operands)]
+        yield "Cut Cross-Entropy", torch_step(cut.linear_cross_entropy, tensors, trained)
 
 
 def in_mlx(case: Case) -> dict[str, Callable[[mx.array, mx.array], mx.array]]:

@@ -1,5 +1,6 @@
 """The benchmark's tables, for a terminal."""
 
+from . import linear
 from .logits import Figures
 
 _WIDTHS = (24, 9, 9, 9, 9, 9, 9)
@@ -15,6 +16,11 @@ def _ratio(theirs: float | None, ours: float) -> str:
 
 def _share(share: float | None) -> str:
     return "" if share is None else f"{share:.2%}" if share < 0.1 else f"{share:.0%}"
+
+
+def _failures(reasons: dict[str, str]) -> None:
+    for name, reason in reasons.items():
+        print(f"    {name} was not timed: {reason}")
 
 
 def logits_heading() -> None:
@@ -40,8 +46,7 @@ def logits_line(f: Figures) -> None:
     )
     for name, ms in f.peers_ms.items():
         _line(f"    {name}", "", f"{ms:.2f}", f"{ms / f.floor_ms:.2f}", _ratio(ms, f.ms))
-    for name, reason in f.peers_failed.items():
-        print(f"    {name} was not timed: {reason}")
+    _failures(f.peers_failed)
 
 
 def logits_legend() -> None:
@@ -51,3 +56,18 @@ def logits_legend() -> None:
         "\nextra, stock's: peak memory beyond the gradient, as a share of the logits."
         "\ndonated: peak memory in all, when nothing else holds the logits.\n"
     )
+
+
+def linear_lines(f: linear.Figures) -> None:
+    shape = " x ".join(map(str, f.shape))
+    print(f"{f.loss}: {shape} {f.dtype}, with {f.logits_bytes / 2**20:.0f} MiB of logits")
+    _line("", "ms", "x ours", "MiB", "x logits")
+    for name, extra in f.extra_bytes.items():
+        ms = f.ms.get(name)
+        times = ("", "") if ms is None else (f"{ms:.1f}", f"{ms / f.ms[linear.OURS]:.2f}")
+        _line(f"    {name}", *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.2f}")
+    _failures(f.peers_failed)
+
+
+def linear_legend() -> None:
+    print("\nShapes are tokens x width x classes. MiB: peak memory beyond the gradients.")

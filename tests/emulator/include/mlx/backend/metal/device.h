@@ -23,6 +23,16 @@ struct ComputePipelineState {
   size_t maxTotalThreadsPerThreadgroup() const;
 };
 
+struct CommandBuffer;
+using HandlerFunction = std::function<void(CommandBuffer*)>;
+
+// Every dispatch is done before it returns.
+struct CommandBuffer {
+  void addCompletedHandler(const HandlerFunction& handler) {
+    handler(this);
+  }
+};
+
 } // namespace MTL
 
 namespace mlx::core::metal {
@@ -45,6 +55,10 @@ class CommandEncoder {
   void add_temporary(array temporary);
   void dispatch_threadgroups(MTL::Size grid, MTL::Size group);
 
+  MTL::CommandBuffer* get_command_buffer() {
+    return &command_buffer_;
+  }
+
   template <typename T>
   void set_bytes(const T& value, int index) {
     bind({const_cast<T*>(&value), sizeof value, 0, false}, index);
@@ -58,6 +72,7 @@ class CommandEncoder {
     bool written;
   };
 
+  MTL::CommandBuffer command_buffer_;
   std::string library_;
   size_t threadgroup_bytes_ = 0;
   std::map<int, Binding> bindings_;

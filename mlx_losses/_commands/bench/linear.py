@@ -1,0 +1,151 @@
+"""Measures a linear loss beside the other ways from hidden states to gradients."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ... import cross_entropy, kl_div, linear_cross_entropy, linear_kl_div
+from ..._arguments import type_name
+from .. import measure
+from . import peers
+from .cases import log_softmax
+
+OURS, WHOLE = "mlx_losses", "whole logits, fused loss"
+_CHECKPOINTED_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Case:
+    head: str  # "frozen", "trained" or "4-bit".
+    shape: tuple[int, int, int]  # Tokens, width and classes.
+    dtype: mx.Dtype = mx.float32
+    distills: bool = False
+    has_rivals: bool = True
+    is_timed: bool = True
+
+    @property
+    def name(self) -> str:
+        loss = "linear_kl_div" if self.distills else "linear_cross_entropy"
+        return f"{loss}, {self.head} head{'' if self.is_timed else ', memory'}"
+
+
+_SMALL_MODEL, _LARGE_MODEL = (576, 49152), (2304, 256000)
+
+CASES = [
+    Case("frozen", (2048, *_SMALL_MODEL)),
+    Case("trained", (2048, *_SMALL_MODEL)),
+    Case("frozen", (2048, *_SMALL_MODEL), distills=True),
+    # Few tokens, since on a CPU the rivals take a twentieth of a second for each.
+    Case("frozen", (256, *_SMALL_MODEL), mx.bfloat16),
+    Case("4-bit", (256, *_SMALL_MODEL), mx.bfloat16),
+    *(
+        Case("trained", (tokens, 64, 49152), has_rivals=tokens <= 4096, is_timed=False)
+        for tokens in (512, 1024, 2048, 4096, 8192, 16384)
+    ),
+]
+LARGE_CASES = [
+    Case(head, (tokens, *_LARGE_MODEL), mx.bfloat16)
+    for tokens in (8192, 32768)
+    for head in ("frozen", "trained")
+]
+
+
+@dataclass
+class Figures:
+    loss: str
+    shape: tuple[int, int, int]
+    dtype: str
+    logits_bytes: int
+    # By way of computing it. Memory is the peak, less the gradients.
+    ms: dict[str, float] = field(default_factory=dict)
+    extra_bytes: dict[str, int] = field(default_factory=dict)
+    peers_failed: dict[str, str] = field(default_factory=dict)
+
+
+def _ways(case: Case, head: Any, teacher: Any) -> dict[str, Callable[..., mx.array]]:
+    """Functions of the hidden states, the weight, and the targets or the teacher's states."""
+
+    def logits(h: mx.array, w: mx.array) -> Any:
+        return head(h) if case.head == "4-bit" else h @ w.T
+
+    def ours(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
+        projection = head if case.head == "4-bit" else w
+        if case.distills:
+            return linear_kl_div(h, projection, t, teacher, reduction="mean")
+        return linear_cross_entropy(h, projection, t, reduction="mean")
+
+    def whole(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
+        if case.distills:
+            return kl_div(logits(h, w), t @ teacher.T, reduction="mean", space="logits")
+        return cross_entropy(logits(h, w), t, reduction="mean")
+
+    def stock(h: mx.array, w: mx.array, t: mx.array) -> Any:
+        if case.distills:
+            rows = nn.losses.kl_div_loss(log_softmax(logits(h, w)), log_softmax(t @ teacher.T))
+        else:
+            rows = nn.losses.cross_entropy(logits(h, w), t)
+        return rows.astype(mx.float32).mean()
+
+    def checkpointed(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
+        count = max(len(h) // _CHECKPOINTED_TOKENS, 1)
+        chunks = zip(mx.split(h, count), mx.split(t, count), strict=True)
+        return mx.stack([mx.checkpoint(partial(stock, t=b))(a, w) for a, b in chunks]).mean()
+
+    rivals = {WHOLE: whole, "stock MLX": stock, "chunks under mx.checkpoint": checkpointed}
+    return {OURS: ours, **(rivals if case.has_rivals else {})}
+
+
+def _random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
+    values = np.random.default_rng(shape).standard_normal(shape, np.float32) * scale
+    return mx.array(values).astype(dtype)
+
+
+def run(case: Case) -> Figures:
+    tokens, width, classes = case.shape
+    hidden = _random(tokens, width, scale=1, dtype=case.dtype)
+    weight = _random(classes, width, scale=3 * width**-0.5, dtype=case.dtype)
+    targets = mx.array(np.random.default_rng(0).integers(0, classes, tokens))
+    head, teacher = nn.Linear(1, 1, bias=False), None
+    if case.head == "4-bit":
+        head.weight = weight
+        head = head.to_quantized()
+    if case.distills:
+        teacher, targets = mx.contiguous(weight[::-1]), -hidden
+    operands, trained = [hidden, weight, targets], 2 if case.head == "trained" else 1
+    mx.eval(operands, head.parameters(), teacher)
+
+    figures = Figures(case.name, case.shape, type_name(hidden), tokens * classes * case.dtype.size)
+    works: dict[str, measure.Work] = {}
+    losses = {}
+    for name, loss in _ways(case, head, teacher).items():
+        step = mx.value_and_grad(loss, tuple(range(trained)))
+        works[name] = partial(
+            mx.compile(step) if mx.default_device() == mx.gpu else step, *operands
+        )
+        peak = measure.peak_bytes(result := works[name]())
+        figures.extra_bytes[name] = peak - sum(x.nbytes for x in operands[:trained])
+        losses[name] = result[0].item()
+        del result
+    if not abs(losses[OURS] - losses.get(WHOLE, losses[OURS])) <= 1e-3 * losses[OURS]:
+        raise SystemExit(f"[bench] {case.name} disagrees with whole logits, so it was not timed.")
+    if not case.is_timed:
+        return figures
+
+    # The closest two take turns, a few times.
+    close = [OURS, WHOLE]
+    rounds = 5 if case.dtype == mx.float32 else 1
+    for names, fewest in [(close, rounds), ([name for name in works if name not in close], 1)]:
+        times = measure.median_seconds([works[name] for name in names], fewest, is_warm=True)
+        figures.ms |= {name: 1e3 * time for name, time in zip(names, times, strict=True)}
+    mx.clear_cache()
+    if not case.distills and case.head != "4-bit":
+        for name, peer in peers.linear_in_torch(operands, trained):
+            if peers.time(name, peer, losses[OURS], figures.ms, figures.peers_failed):
+                gradients = sum(x.nbytes for x in operands[:trained])
+                figures.extra_bytes[name] = peers.peak_bytes(peer) - gradients
+    return figures

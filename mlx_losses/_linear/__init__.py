@@ -1,0 +1,1 @@
+"""Losses that take hidden states and a head, and never hold all the logits."""

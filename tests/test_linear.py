@@ -1,0 +1,280 @@
+"""The linear losses give the values and gradients of whole logits, for every head."""
+
+import heads
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+import oracle
+import pytest
+from heads import CLASSES, PROJECTIONS, TOKENS, WIDTH, Model
+from hypothesis import given
+from hypothesis import strategies as st
+from judge import cotangent_for, labels, normal
+from mlx.utils import tree_flatten, tree_map
+from twins import assert_same_trees
+
+import mlx_losses as ml
+from mlx_losses import _core
+from mlx_losses._accuracy import to_numpy
+from mlx_losses._linear import matrix
+
+TARGETS = labels(TOKENS, CLASSES + 9) - 9
+MIX = cotangent_for(TOKENS)
+
+
+def assert_same_step(model, ours, whole, wrap, tolerance=2e-5):
+    """Both take no arguments, and give a value per token."""
+
+    def step_of(loss):
+        def step(parameters):
+            model.update(parameters)
+            rows = loss()
+            return (rows * MIX).sum(), rows
+
+        return step
+
+    parameters = model.trainable_parameters()
+    want = mx.value_and_grad(step_of(whole))(parameters)
+    mx.eval(want)
+    _core.take_kernel_counts()
+    got = wrap(step_of(ours))(parameters)
+    model.update(parameters)
+    mx.eval(got)
+    assert [a.dtype for _, a in tree_flatten(got)] == [a.dtype for _, a in tree_flatten(want)]
+    assert_same_trees(tree_map(to_numpy, got), tree_map(to_numpy, want), tolerance)
+
+
+WRAPS = {
+    "eager": mx.value_and_grad,
+    "compiled": lambda f: mx.compile(mx.value_and_grad(f)),
+    "checkpointed": lambda f: mx.value_and_grad(mx.checkpoint(f)),
+}
+
+
+def cross_entropies(model, chunk_size=6, **options):
+    return (
+        lambda: ml.linear_cross_entropy(
+            model.hidden(), model.head(), TARGETS, chunk_size=chunk_size, **options
+        ),
+        lambda: ml.cross_entropy(model.logits(), TARGETS, **options),
+    )
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("name", PROJECTIONS)
+def test_every_head(device, name, extras, wrap):
+    model = Model(PROJECTIONS[name](), extras)
+    assert_same_step(model, *cross_entropies(model), WRAPS[wrap])
+    device.assert_ran(loss_only=4 * (wrap == "checkpointed"), with_gradients=4)
+
+
+@pytest.fixture
+def converting(cpu, monkeypatch):
+    """In three tiles, although these heads are too small to gain by it."""
+    monkeypatch.setattr(matrix, "_has_fast_blas", lambda: True)
+    monkeypatch.setattr(matrix, "_FEWEST_TOKENS_TO_CONVERT", 1)
+    monkeypatch.setattr(matrix, "_FEWEST_TILE_CLASSES", 1)
+    monkeypatch.setattr(matrix.Matrix, "_tile_classes", lambda *_: 40)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize(
+    "name", [n for n in PROJECTIONS if "fp" in n or "affine" in n or "ia" in n]
+)
+def test_heads_that_the_cpu_converts(converting, name, wrap):
+    model = Model(PROJECTIONS[name](), extras=True)
+    if "weight" in model.projection and model.projection.weight.dtype == mx.float32:
+        model.projection.weight = model.projection.weight.astype(mx.float16)
+    tolerance = 1e-3 if "weight" in model.projection.trainable_parameters() else 2e-5
+    assert_same_step(model, *cross_entropies(model), WRAPS[wrap], tolerance)
+
+
+@pytest.mark.parametrize("chunk_size", [None, 11, 4])
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+@pytest.mark.parametrize("converts", [False, True])
+def test_half_precision_keeps_its_types(request, converts, dtype, chunk_size):
+    if converts:
+        request.getfixturevalue("converting")
+    model = Model(heads.linear(bias=True))
+    model.set_dtype(dtype)
+    # A few roundings of the type.
+    tolerance = 2**-6 if dtype == mx.bfloat16 else 2**-9
+    assert_same_step(model, *cross_entropies(model, chunk_size), mx.value_and_grad, tolerance)
+
+
+def test_nn_value_and_grad_leaves_the_module_as_it_was(device):
+    model = Model(PROJECTIONS["lora"](), extras=True)
+    before = tree_map(np.array, model.parameters())
+    ours, whole = (nn.value_and_grad(model, f)() for f in cross_entropies(model, reduction="mean"))
+    assert_same_trees(ours, whole, 1e-5)
+    assert_same_trees(model.parameters(), before, 0)
+
+
+@given(
+    chunk_size=st.none() | st.integers(1, 25),
+    reduction=st.sampled_from(["none", "sum", "mean"]),
+    options=st.fixed_dictionaries(
+        {},
+        optional={
+            "weights": st.just(normal(TOKENS, seed=1)),
+            "class_weights": st.just(abs(normal((CLASSES,)))),
+            "label_smoothing": st.just(0.1),
+            "z_loss": st.just(0.01),
+            "ignore_index": st.just(TARGETS.max().item()),
+        },
+    ),
+)
+def test_options(device_or_reference, chunk_size, reduction, options):
+    model = Model(heads.linear(), extras=True)
+    losses = cross_entropies(model, chunk_size, reduction=reduction, **options)
+    assert_same_step(model, *losses, mx.value_and_grad)
+
+
+@pytest.mark.parametrize("name", ["array", "affine embedding", "lora"])
+def test_token_stats(device, name):
+    model = Model(PROJECTIONS[name](), extras=True)
+
+    def ours():
+        return ml.linear_token_stats(model.hidden(), model.head(), TARGETS, chunk_size=6)
+
+    def whole():
+        return ml.token_stats(model.logits(), TARGETS)
+
+    def mix(stats):
+        return lambda: (found := stats()).log_prob + 2 * found.entropy - found.logsumexp
+
+    assert_same_step(model, mix(ours), mix(whole), mx.value_and_grad)
+    device.assert_ran(with_gradients=4)
+    assert_same_trees(vars(ours()), vars(whole()), 1e-5)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("name", ["array", "mxfp4 linear", "lora"])
+@pytest.mark.parametrize(
+    "function, options, beta",
+    [
+        (ml.linear_kl_div, {}, 0),
+        (ml.linear_kl_div, {"reverse": True}, 1),
+        *((ml.linear_js_div, {"beta": beta}, beta) for beta in (0, 0.3, 1)),
+    ],
+)
+def test_divergences(device, function, options, beta, name, wrap):
+    model, teacher = Model(PROJECTIONS[name](), extras=True), nn.Linear(9, CLASSES)
+    shared = {"temperature": 2, "weights": normal(TOKENS, seed=2)}
+
+    def states():  # Of another size, and made from the student's, which must not pass a gradient.
+        return model.hidden()[..., :9] * 3
+
+    def ours():
+        head = ml.Head(teacher, logit_scale=2, softcap=7)
+        pair = model.hidden(), model.head(), states(), head
+        return function(*pair, chunk_size=6, **options, **shared)
+
+    def whole():
+        guide = mx.stop_gradient(7 * mx.tanh(teacher(states()) * 2 / 7))
+        return ml.js_div(model.logits(), guide, space="logits", beta=beta, **shared)
+
+    assert_same_step(model, ours, whole, WRAPS[wrap])
+    device.assert_ran(loss_only=4 * (wrap == "checkpointed"), with_gradients=4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("power", [1, 2], ids=["one pass", "two passes"])
+def test_dropout_draws_alike_in_loss_and_gradient(device, power, compiled):
+    model = Model(heads.adapted(heads.LoRALinear, heads.linear(), dropout=0.5))
+
+    def ours():
+        rows = ml.linear_cross_entropy(model.hidden(), model.head(), TARGETS, chunk_size=7)
+        return (rows**power).sum(), mx.random.uniform()
+
+    def chunk_by_chunk():
+        logits = mx.stack([model.projection(states) for states in model.hidden()])
+        return (ml.cross_entropy(logits, TARGETS) ** power).sum(), mx.random.uniform()
+
+    def two_steps(loss):
+        mx.random.seed(5)
+        step, state = nn.value_and_grad(model, loss), [model.state, mx.random.state]
+        step = mx.compile(step, inputs=state, outputs=state) if compiled else step
+        return [step(), step(), mx.random.uniform()]
+
+    got = two_steps(ours)
+    assert_same_trees(got, two_steps(chunk_by_chunk), 2e-5)
+    assert got[0][0][0] != got[1][0][0]
+
+
+@pytest.mark.parametrize("converts", [False, True])
+def test_bfloat16_error_does_not_grow_with_the_chunks(request, converts):
+    if converts:
+        request.getfixturevalue("converting")
+    tokens = 1024
+    # With a mean, the chunks' terms agree in sign, and a narrow sum would stall.
+    hidden = (normal((tokens, WIDTH), 1) + 1).astype(mx.bfloat16)
+    weight, targets = normal((CLASSES, WIDTH), 0.1, mx.bfloat16, 1), labels((tokens,), 8)
+    h, w = to_numpy(hidden), to_numpy(weight)
+    want = oracle.cross_entropy(h @ w.T, to_numpy(targets), np.ones(tokens)).inputs_grad.T @ h
+
+    def error(chunks):
+        def loss(w):
+            size = tokens // chunks
+            return ml.linear_cross_entropy(hidden, w, targets, reduction="sum", chunk_size=size)
+
+        return np.linalg.norm(to_numpy(mx.grad(loss)(weight)) - want)
+
+    assert max(error(2), error(128)) <= 2 * error(1)
+
+
+def test_uneven_cotangent(device_or_reference):
+    def losses(head):
+        return ml.linear_cross_entropy(mx.eye(2), head, [0, 0], chunk_size=1)
+
+    _, (grad,) = mx.vjp(losses, [mx.zeros((2, 2))], [mx.array([0.0, 3.0])])
+    assert grad.tolist() == [[0, -1.5], [0, 1.5]]
+    device_or_reference.assert_ran(with_gradients=2)
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), ()], ids=str)
+@pytest.mark.parametrize("name", ["biased", "affine linear", "lora"])
+def test_no_token_or_one(device_or_reference, name, shape):
+    head, hidden, targets = PROJECTIONS[name](), normal((*shape, WIDTH)), labels(shape, CLASSES)
+    got = mx.value_and_grad(lambda h: ml.linear_cross_entropy(h, head, targets, reduction="mean"))
+    want = mx.value_and_grad(
+        lambda h: ml.cross_entropy(head(h[None])[0], targets, reduction="mean")
+    )
+    for a, b in zip(got(hidden), want(hidden), strict=True):
+        assert a.shape == b.shape
+        assert mx.allclose(a, b, atol=1e-6)
+
+
+def test_ignored_and_bad_targets(device):
+    def losses(hidden):
+        return ml.linear_cross_entropy(hidden, normal((5, 4)), [-100, 5, 1], chunk_size=2)
+
+    (loss,), (grad,) = mx.vjp(losses, [normal((3, 4))], [mx.ones(3)])
+    assert (loss[0].item(), grad[0].any().item()) == (0, False)
+    assert mx.isnan(loss).tolist() == mx.isnan(grad).all(1).tolist() == [False, True, False]
+
+
+def test_float64(cpu):
+    model = Model(heads.linear(bias=True), extras=True)
+    model.set_dtype(mx.float64)
+    losses = cross_entropies(model, reduction="sum")
+    for (_, a), (_, b) in zip(
+        *(tree_flatten(nn.value_and_grad(model, f)()) for f in losses), strict=True
+    ):
+        np.testing.assert_allclose(to_numpy(a), to_numpy(b), atol=1e-12)
+
+
+def test_a_tiny_chunk_size_is_only_a_hint(cpu):
+    def loss(hidden):
+        return ml.linear_cross_entropy(hidden, mx.ones((4, 2)), [0] * 50000, chunk_size=1).mean()
+
+    value, _ = mx.value_and_grad(loss)(mx.ones((50000, 2)))
+    assert value.item() == pytest.approx(np.log(4), rel=1e-3)
+    assert _core.take_kernel_counts()[1] == 2000
+
+
+def test_shapeless_compile_fails(device):
+    compiled = mx.compile(lambda h, t: ml.linear_cross_entropy(h, mx.eye(4), t), shapeless=True)
+    with pytest.raises(ValueError, match=r"shapeless=True|cannot infer output shapes"):
+        compiled(normal((3, 4)), labels((3,), 4))

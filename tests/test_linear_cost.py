@@ -1,0 +1,130 @@
+"""The matmuls and the memory that a linear loss takes."""
+
+import io
+import re
+
+import heads
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from judge import labels, normal
+from toolchain import lacks
+
+import mlx_losses as ml
+from mlx_losses._commands.measure import peak_bytes
+from mlx_losses._linear import matrix
+
+CHUNKS = 3
+
+
+def ops(*arrays):
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays)
+    return re.findall(r'label ="(\w+)"', graph.getvalue())
+
+
+def matmuls(results):
+    return sum(op in ("Matmul", "AddMM", "QuantizedMatmul") for op in ops(results[0], *results[1]))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wanted, each", [([0, 1], 3), ([0], 2), ([1], 2)], ids=str)
+@pytest.mark.parametrize("name", ["mean", "masked", "stats", "distilled", "needs the loss"])
+def test_matmuls_per_chunk(cpu, name, wanted, each, wrap):
+    hidden, weight, targets = normal((12, 4)), normal((9, 4)), labels((12,), 9)
+    size = {"chunk_size": 12 // CHUNKS}
+
+    def rows(h, w, **options):
+        return ml.linear_cross_entropy(h, w, targets, **size, **options)
+
+    loss = {
+        "mean": lambda h, w: rows(h, w, reduction="mean"),
+        "masked": lambda h, w: (rows(h, w) * (targets > 2)).sum() / (targets > 2).sum() * 1024,
+        "stats": lambda h, w: ml.linear_token_stats(h, w, targets, **size).entropy.sum(),
+        "distilled": lambda h, w: ml.linear_kl_div(h, w, -h, w, **size).sum(),
+        "needs the loss": lambda h, w: rows(h, w).square().sum(),
+    }[name]
+
+    def step(*operands):
+        value, grads = mx.value_and_grad(loss, tuple(wanted))(*operands)
+        return value, grads if len(wanted) > 1 else [grads]
+
+    one_more = name in ("distilled", "needs the loss")
+    assert matmuls(wrap(step)(hidden, weight)) == CHUNKS * (each + one_more)
+
+
+@pytest.mark.parametrize("name, each", [("affine linear", 2), ("frozen", 2), ("biased", 3)])
+def test_matmuls_of_a_module(cpu, name, each):
+    model = heads.Model(heads.PROJECTIONS[name]())
+    model.body.freeze()
+    hidden, targets = normal((12, heads.WIDTH)), labels((12,), 9)
+
+    def loss(hidden, parameters):
+        model.update(parameters)
+        return ml.linear_cross_entropy(hidden, model.head(), targets, chunk_size=4).sum()
+
+    value, grads = mx.value_and_grad(loss, (0, 1))(hidden, model.trainable_parameters())
+    assert matmuls((value, [grads[0], *grads[1].get("projection", {}).values()])) == CHUNKS * each
+
+
+@pytest.fixture
+def fast_matmul(cpu):
+    if not matrix._has_fast_blas():
+        lacks("OpenBLAS")
+
+
+def operands(tokens, width, classes, dtype=mx.float32):
+    arrays = normal((tokens, width), 1, dtype), normal((classes, width), 0.1, dtype, 1)
+    arrays += (labels((tokens,), classes),)
+    mx.eval(arrays)
+    return arrays
+
+
+def linear(h, w, t):
+    return ml.linear_cross_entropy(h, w, t, reduction="mean")
+
+
+def test_memory_stops_growing_with_the_tokens(fast_matmul):
+    few, many = (
+        peak_bytes(mx.value_and_grad(linear, (0, 1))(*operands(tokens, 64, 49152)))
+        for tokens in (4096, 16384)
+    )
+    assert many <= 1.25 * few
+    assert many < 16384 * 49152 * 4 / 8
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        linear,
+        mx.compile(mx.value_and_grad(linear, (0, 1))),
+        mx.value_and_grad(mx.checkpoint(linear), (0, 1)),
+        mx.value_and_grad(lambda *a: ml.linear_token_stats(*a).log_prob.square().sum(), (0, 1)),
+        mx.value_and_grad(lambda h, w, _: ml.linear_js_div(h, w, h * 2, w).sum(), (0, 1)),
+    ],
+    ids=["alone", "compiled", "checkpointed", "two passes", "distilled"],
+)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_a_few_chunks_are_alive_at_most(fast_matmul, dtype, step):
+    chunk = 512 * 4096 * dtype.size
+    assert peak_bytes(step(*operands(16 * 512, 8, 4096, dtype))) < 4 * chunk + (16 << 20)
+
+
+@pytest.mark.parametrize("wanted", [0, (0, 1)], ids=["frozen", "trained"])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [8, 64, 300, 513, 1100])
+def test_the_default_never_takes_more_than_whole_logits(fast_matmul, tokens, dtype, wanted):
+    width, classes = 256, 16384
+    peak = peak_bytes(mx.value_and_grad(linear, wanted)(*operands(tokens, width, classes, dtype)))
+    # The logits, the gradients, and some numbers per token.
+    whole = (tokens * classes + (tokens + classes * (wanted != 0)) * width) * dtype.size
+    assert peak <= whole + 100 * tokens
+
+
+def test_a_quantized_head_is_never_converted_whole(fast_matmul):
+    hidden, weight, targets = operands(1024, 512, 16384)
+    head = nn.Linear(512, 16384, bias=False).to_quantized()
+    mx.eval(head.parameters())
+    result = mx.value_and_grad(lambda h: linear(h, head, targets))(hidden)
+    assert "QuantizedMatmul" not in ops(*result)
+    assert peak_bytes(result) < 512 * 16384 * 4 + weight.nbytes * 0.75
