@@ -38,14 +38,15 @@ void bind_losses(nb::module_& m) {
       "cap"_a = 0.0);
   nb::class_<Options>(m, "Options")
       .def(
-          nb::init<int, Side, Side, double, double, double, double>(),
+          nb::init<int, Side, Side, double, double, double, double, int>(),
           "row_axes"_a = 1,
           "inputs"_a = Side{},
           "targets"_a = Side{},
           "label_smoothing"_a = 0.0,
           "z_loss"_a = 0.0,
           "eps"_a = 0.0,
-          "beta"_a = 0.5);
+          "beta"_a = 0.5,
+          "slices"_a = 1);
   m.def("apply", mlx_losses::apply);
   m.def("total", mlx_losses::total);
   m.def("count_labels", count_labels);

@@ -36,6 +36,7 @@ struct Options {
   double z_loss;
   double eps;
   double beta;
+  int slices; // Of the classes, of which the operands hold one.
 };
 
 namespace plain {

@@ -17,7 +17,7 @@ namespace {
 std::atomic<int> loss_only_count, with_gradients_count, in_place_count;
 
 Params plan(const Loss& loss, const mx::array& inputs, int64_t results) {
-  const int64_t rows = results / (loss.form == kLabelsToStats ? kStatCount : 1);
+  const int64_t rows = results / (loss.form == kLabelsToColumns ? kColumns : 1);
   Params params = loss.form == kElements
       ? plan_rows(1, results, true)
       : plan_rows(rows, inputs.size() / rows, false);
@@ -29,6 +29,7 @@ Params plan(const Loss& loss, const mx::array& inputs, int64_t results) {
   params.targets_gain = options.targets.gain();
   params.targets_squeeze = options.targets.squeeze();
   params.label_smoothing = options.label_smoothing;
+  params.slices = options.slices;
   params.z_loss = options.z_loss;
   params.eps = options.eps;
   params.beta = options.beta;
@@ -119,8 +120,8 @@ std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
   const mx::Shape& whole = operands[0].shape();
   const mx::Shape rows(whole.begin(), whole.end() - loss_.options.row_axes);
   mx::Shape result = rows;
-  if (loss_.form == kLabelsToStats) {
-    result.push_back(kStatCount);
+  if (loss_.form == kLabelsToColumns) {
+    result.push_back(kColumns);
   }
   for (size_t i = 1; i < operands.size(); ++i) {
     const Slot slot = slot_of(i, operands);

@@ -18,37 +18,59 @@ INLINE ZLoss z_loss_of(Softmax softmax, float factor) {
 }
 
 // The target is a class label.
-template <typename Row>
-INLINE void cross_entropy(thread Row& row) {
+//
+// With kSlice the row is one of `slices` that make up the classes, and a label
+// past its end belongs to another. It then gives the columns of `SliceResult`.
+template <bool kSlice, typename Row>
+INLINE void cross_entropy_of_label(thread Row& row) {
   Label label = row.label();
+  const bool is_elsewhere = kSlice && label.is_past_the_end;
+  const float weight = is_elsewhere ? 0.0f : label.weight;
   const Scaling scaling = row.inputs_scaling();
   const float smoothing = row.params->label_smoothing;
-  const float share = smoothing / float(row.params->classes);
+  const float share =
+      smoothing / float(row.params->classes * row.params->slices);
   const bool smooths = smoothing > 0.0f;
   // Without smoothing, only the label's class weight counts.
   const bool weighs_all = smooths && row.params->has_class_weights;
 
   SoftmaxSum<> exps{scaling};
   Sum other_weights;
+  ArgMax best;
   for (Step step = row.sweep(label.counted); step.more(); step.next()) {
-    label.pick(step, exps.add(row.inputs(step)));
+    const Pack x = exps.add(row.inputs(step));
+    label.pick(step, x);
     if (weighs_all) {
       other_weights.add(label.put(step, row.class_weights(step), 0.0f));
     }
+    if (kSlice) {
+      best.add(x, x);
+    }
   }
-  const Softmax softmax = row.softmax(exps);
+  Softmax softmax = kSlice ? row.total(exps) : row.softmax(exps);
+  const bool is_empty = kSlice && softmax.peak == -kInfinity;
+  if (is_empty) { // Other slices may have finite logits. A NaN stays.
+    softmax = Softmax{scaling, 0.0f, softmax.rest - softmax.rest, 0.0f};
+  }
+  const float top = kSlice ? row.total(best).value : 0.0f;
   const float own_offset = row.total(label.picked) - softmax.peak;
   const ZLoss z_loss = z_loss_of(softmax, row.params->z_loss);
-  const float own_mass = ((1.0f - smoothing) + share) * label.weight;
-  const float other_mass = share *
-      (weighs_all ? row.total(other_weights) : float(row.params->classes - 1));
+  const float own_mass = ((1.0f - smoothing) + share) * weight;
+  const float others = float(row.params->classes - (is_elsewhere ? 0 : 1));
+  const float other_mass =
+      share * (weighs_all ? row.total(other_weights) : others);
 
-  const float cotangent = row.cotangent() * scaling.steepness();
-  const float pull = other_mass + z_loss.slope;
-  const float scale = cotangent * (own_mass + pull) / softmax.sum();
+  const int columns = kSlice ? kColumns : 1;
+  const float cotangent =
+      row.cotangent(kSliceLoss, columns) * scaling.steepness();
+  float pull = cotangent * (other_mass + z_loss.slope);
+  if (kSlice) {
+    pull += row.cotangent(kSliceLogSum, columns) * scaling.steepness();
+  }
+  const float scale = (cotangent * own_mass + pull) / softmax.sum();
   const float own = scaling.exp_of(own_offset);
-  const float own_grad = cotangent *
-      (pull * own / softmax.sum() - own_mass * softmax.complement(own));
+  const float own_grad = pull * own / softmax.sum() -
+      cotangent * own_mass * softmax.complement(own);
 
   Sum smoothed;
   const bool needed = row.wants_grad() || (smooths && label.counted);
@@ -73,13 +95,31 @@ INLINE void cross_entropy(thread Row& row) {
     }
   }
 
-  float offsets = weigh((1.0f - smoothing) * label.weight, own_offset);
+  float offsets = weigh((1.0f - smoothing) * weight, own_offset);
   if (smooths) {
     offsets += row.total(smoothed);
   }
-  const float loss = (own_mass + other_mass) * softmax.log_sum() -
-      scaling.gain * offsets + z_loss.value;
-  row.set_loss(label.counted ? loss : 0.0f);
+  const float mass = own_mass + other_mass;
+  const float loss =
+      mass * softmax.log_sum() - scaling.gain * offsets + z_loss.value;
+  row.set_loss(label.counted ? loss : 0.0f, kSliceLoss, columns);
+  if (kSlice) {
+    const float rise = is_empty ? 0.0f : scaling.gain * (top - softmax.peak);
+    row.set_loss(
+        label.counted ? softmax.log_sum() - rise : 0.0f, kSliceLogSum, columns);
+    row.set_loss(label.counted ? top : 0.0f, kSliceTop, columns);
+    row.set_loss(label.counted ? mass : 0.0f, kSliceMass, columns);
+  }
+}
+
+template <typename Row>
+INLINE void cross_entropy(thread Row& row) {
+  cross_entropy_of_label<false>(row);
+}
+
+template <typename Row>
+INLINE void cross_entropy_slice(thread Row& row) {
+  cross_entropy_of_label<true>(row);
 }
 
 struct SoftTargets {

@@ -30,6 +30,7 @@ struct Params {
   float targets_gain;
   float targets_squeeze;
   int32_t has_class_weights;
+  int32_t slices;
   float label_smoothing;
   float z_loss;
   float eps;
@@ -41,8 +42,15 @@ enum Gradient { kNoGradient, kNewBuffer, kInPlace };
 
 enum Space { kLogits, kLogProbs, kProbs };
 
-// The columns of token_stats' result.
-enum Stat { kLogProb, kEntropy, kLogSumExp, kPrediction, kStatCount };
+// The columns of token_stats' result, and of cross_entropy_slice's.
+enum { kColumns = 4 };
+enum Stat { kLogProb, kEntropy, kLogSumExp, kPrediction };
+enum SliceResult {
+  kSliceLoss, // Under the slice's own softmax.
+  kSliceLogSum, // Its logsumexp, less the top's score.
+  kSliceTop, // The largest squashed logit. It has no gradient,
+  kSliceMass, // and nor has the target's mass in this slice.
+};
 
 enum Limits {
   // What a loss may use of a cut row: sweeps, and floats handed between stages.

@@ -11,6 +11,7 @@
 // A row's class label. A negative one is ignored.
 struct Label {
   bool counted;
+  bool is_past_the_end;
   int position; // In this part; outside every step if it is not in it.
   float weight; // Of its class. NaN past the last class.
   Sum picked = Sum{};
@@ -167,7 +168,10 @@ class Row {
       weight = buffers.class_weights[number];
     }
     return Label{
-        number >= 0, here ? int(number - first_class) : -kPackSize, weight};
+        number >= 0,
+        number >= params->classes,
+        here ? int(number - first_class) : -kPackSize,
+        weight};
   }
 
   // 0 outside the row.

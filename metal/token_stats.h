@@ -18,20 +18,20 @@ INLINE void token_stats(thread Row& row) {
   const float prediction = row.total(best).number;
 
   const float log_sum = softmax.log_sum();
-  const float stats[kStatCount] = {
+  const float stats[kColumns] = {
       (scaling.gain * own_offset - log_sum) * label.weight,
       log_sum - scaling.gain * mean_offset,
       softmax.logsumexp(),
       log_sum == log_sum ? prediction : -1.0f};
-  UNROLL for (int stat = 0; stat < kStatCount; ++stat) {
+  UNROLL for (int stat = 0; stat < kColumns; ++stat) {
     const float ignored = stat == kPrediction ? -1.0f : 0.0f;
-    row.set_loss(label.counted ? stats[stat] : ignored, stat, kStatCount);
+    row.set_loss(label.counted ? stats[stat] : ignored, stat, kColumns);
   }
 
   // By scores, the gradients are one_hot - q, q * (mean score - score), and q.
-  const float by_log_prob = row.cotangent(kLogProb, kStatCount);
-  const float by_offset = row.cotangent(kEntropy, kStatCount) * scaling.gain;
-  const float by_logsumexp = row.cotangent(kLogSumExp, kStatCount);
+  const float by_log_prob = row.cotangent(kLogProb, kColumns);
+  const float by_offset = row.cotangent(kEntropy, kColumns) * scaling.gain;
+  const float by_logsumexp = row.cotangent(kLogSumExp, kColumns);
   const float scale = scaling.steepness() * label.weight / softmax.sum();
   const float own = scaling.exp_of(own_offset);
   const float own_grad = scale *

@@ -4,10 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from ._commands import bench, check
+from ._commands import bench, check, lora
 
 
 def _main() -> int:
+    if sys.argv[1:2] == ["lora"]:  # Its flags are mlx-lm's.
+        return lora.main(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="python -m mlx_losses")
     commands = parser.add_subparsers(dest="command", required=True)
     about = "time and peak memory beside a copy of the logits, stock MLX and other libraries"
@@ -17,6 +19,7 @@ def _main() -> int:
     command.add_argument("--large", action="store_true", help="sizes for a GPU with 80 GB")
     about = "run every kernel on this machine's devices against float64"
     commands.add_parser("check", help=about, description=about)
+    commands.add_parser("lora", help="mlx_lm.lora, without holding all the logits")
     arguments = parser.parse_args()
 
     if arguments.command == "check":

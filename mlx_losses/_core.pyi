@@ -21,6 +21,7 @@ class Options:
         z_loss: float = 0.0,
         eps: float = 0.0,
         beta: float = 0.5,
+        slices: int = 1,
     ) -> None: ...
 
 def apply(

@@ -1,5 +1,7 @@
 """Cross-entropy on logits."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import mlx.core as mx
@@ -8,6 +10,7 @@ from . import _core, _options
 from ._arguments import Call, StreamOrDevice
 from ._labels import Targets, as_labels, explain_shapes, read_targets, without
 from ._reduction import REDUCTIONS, reduce
+from ._shards import Shards
 
 
 def cross_entropy(
@@ -23,6 +26,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
     softcap: float | None = None,
+    vocab_group: mx.distributed.Group | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """The cross-entropy of `logits` and `targets`, in place of `mlx.nn.losses.cross_entropy`.
@@ -44,6 +48,8 @@ def cross_entropy(
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row.
         logit_scale: A positive factor for the logits.
         softcap: If given, scaled logits `z` become `softcap * tanh(z / softcap)`.
+        vocab_group: Its ranks hold equal, consecutive slices of the classes, and the same class
+            indices and weights. Each gets the whole loss, and the gradient of its slice.
         stream: The stream or device to run on.
 
     Returns:
@@ -55,17 +61,13 @@ def cross_entropy(
     targets = read_targets(call, targets)
     axis = call.axis(axis, logits.shape)
     call.choice("reduction", reduction, REDUCTIONS)
-    options = _core.Options(
-        inputs=_core.Side(
-            scale=_options.positive(call, "logit_scale", logit_scale),
-            cap=_options.softcap(call, softcap),
-        ),
-        label_smoothing=_options.label_smoothing(call, label_smoothing),
-        z_loss=_options.non_negative(call, "z_loss", z_loss),
-    )
+    scaling = _options.Scaling.read(call, logit_scale, softcap)
+    shards = Shards.read(call, vocab_group, logits.shape[axis])
     if logits.shape[axis] == 0:
         raise call.error(f"logits of shape {logits.shape} have no classes along axis {axis}.")
-    by_class = _options.class_weights(call, class_weights, logits.shape[axis])
+    by_class = _options.class_weights(
+        call, class_weights, shards.classes if shards else logits.shape[axis]
+    )
 
     rows = without(logits.shape, axis)
     labels = None
@@ -73,6 +75,8 @@ def cross_entropy(
         targets = labels = as_labels(call, targets, ignore_index)
     elif targets.shape != logits.shape:
         raise call.error(explain_shapes(logits.shape, targets.shape, axis, has_axis=True))
+    elif vocab_group is not None:
+        raise call.error(f"vocab_group needs class indices of shape {rows}, not probabilities.")
     elif ignore_index is not None:
         raise call.error(
             f"ignore_index needs class indices of shape {rows}, but targets of shape "
@@ -82,6 +86,23 @@ def cross_entropy(
         targets = mx.moveaxis(call.floats("targets", targets), axis, -1, stream=s)
 
     logits = mx.moveaxis(logits, axis, -1, stream=s)
-    name = "soft_cross_entropy" if labels is None else "cross_entropy"
-    losses = call.apply(name, [logits, targets, *by_class], options)
-    return reduce(call, losses, weights, reduction, labels, *by_class)
+    loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
+    return reduce(call, loss(logits, targets, *by_class), weights, reduction, labels, *by_class)
+
+
+def cross_entropy_rows(
+    call: Call,
+    scaling: _options.Scaling,
+    label_smoothing: float,
+    z_loss: float,
+    shards: Shards | None = None,
+    soft: bool = False,
+) -> Callable[..., mx.array]:
+    """Each row's loss, as a function of logits, targets and perhaps class weights."""
+    smoothing = _options.label_smoothing(call, label_smoothing)
+    z_loss = _options.non_negative(call, "z_loss", z_loss)
+    if shards:
+        return partial(shards.cross_entropy, call, scaling, smoothing, z_loss)
+    name = "soft_cross_entropy" if soft else "cross_entropy"
+    options = _core.Options(inputs=scaling.side(), label_smoothing=smoothing, z_loss=z_loss)
+    return lambda *operands: call.apply(name, list(operands), options)

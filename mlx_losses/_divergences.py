@@ -87,7 +87,7 @@ def js_div(
     """
     call = Call("js_div", stream)
     call.choice("space", space, _SPACES)
-    beta = _options.beta(call, beta)
+    beta = _options.share(call, "beta", beta)
     pair = _pair.broadcast(call, inputs, targets)
     family = "js" if 0 < beta < 1 else "kl"
     if beta == 1:

@@ -1,7 +1,10 @@
 """The options that several losses share. Each reader returns the value, checked."""
 
+from dataclasses import dataclass
+
 import mlx.core as mx
 
+from . import _core
 from ._arguments import Call
 
 # The quotients of a scale, a cap and a temperature stay within float32.
@@ -23,14 +26,23 @@ def non_negative(call: Call, name: str, given: object) -> float:
     return value
 
 
-def softcap(call: Call, given: object) -> float:
-    """0 for none, as the kernels take it."""
-    if given is None:
-        return 0.0
-    try:
-        return positive(call, "softcap", given)
-    except ValueError as error:
-        raise ValueError(f"{error} For no cap, pass None.") from None
+@dataclass(frozen=True)
+class Scaling:
+    """Logits become `cap * tanh(logits * scale / cap)`, or only scaled if the cap is 0."""
+
+    scale: float = 1.0
+    cap: float = 0.0
+
+    @staticmethod
+    def read(call: Call, logit_scale: object, softcap: object) -> "Scaling":
+        scale = positive(call, "logit_scale", logit_scale)
+        try:
+            return Scaling(scale, 0.0 if softcap is None else positive(call, "softcap", softcap))
+        except ValueError as error:
+            raise ValueError(f"{error} For no cap, pass None.") from None
+
+    def side(self, temperature: float = 1.0) -> _core.Side:
+        return _core.Side(scale=self.scale / temperature, cap=self.cap / temperature)
 
 
 def label_smoothing(call: Call, given: object) -> float:
@@ -40,10 +52,18 @@ def label_smoothing(call: Call, given: object) -> float:
     return value
 
 
-def beta(call: Call, given: object) -> float:
-    value = call.number("beta", given)
+def share(call: Call, name: str, given: object) -> float:
+    value = call.number(name, given)
     if not 0 <= value <= 1:
-        raise call.error(f"beta must be from 0 to 1, not {given}.")
+        raise call.error(f"{name} must be from 0 to 1, not {given}.")
+    return value
+
+
+def chunk_size(call: Call, given: object) -> int | None:
+    if given is None:
+        return None
+    if (value := call.integer("chunk_size", given)) < 1:
+        raise call.error(f"chunk_size must be at least 1 token, or None, not {given}.")
     return value
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 import mlx.core as mx
-import numpy as np
 
 from . import _core, _options
 from ._arguments import Call, StreamOrDevice
+from ._columns import split_columns
 from ._labels import Targets, as_labels, explain_shapes, read_targets
 
 # The kernel hands the prediction over as a float32.
@@ -60,10 +60,7 @@ def token_stats(
     check_class_count(call, logits.shape[axis])
     if targets.shape != logits.shape[:axis]:
         raise call.error(explain_shapes(logits.shape, targets.shape, axis, has_axis=False))
-    side = _core.Side(
-        scale=_options.positive(call, "logit_scale", logit_scale),
-        cap=_options.softcap(call, softcap),
-    )
+    side = _options.Scaling.read(call, logit_scale, softcap).side()
     operands = [logits, as_labels(call, targets, ignore_index)]
     return from_columns(call, call.apply("token_stats", operands, _core.Options(inputs=side)))
 
@@ -73,17 +70,10 @@ def check_class_count(call: Call, classes: int) -> None:
         raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {classes}.")
 
 
-def _columns() -> list[mx.array]:
-    return [mx.array(mask) for mask in np.eye(4, dtype=bool)]
-
-
 def from_columns(call: Call, columns: mx.array) -> TokenStats:
     """The kernel's result has the fields along its last axis, in the order of `Stat`."""
     s = call.stream
-    # The gradient of a slice needs fixed shapes, and that of a gather has no jvp.
-    log_prob, entropy, logsumexp, prediction = (
-        mx.where(mask, columns, 0, stream=s).sum(-1, stream=s) for mask in _columns()
-    )
+    log_prob, entropy, logsumexp, prediction = split_columns(call, columns)
     return TokenStats(
         log_prob=log_prob,
         entropy=entropy,

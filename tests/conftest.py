@@ -12,7 +12,7 @@ import emulator
 import hypothesis
 import mlx.core as mx
 import pytest
-from toolchain import MLX
+from toolchain import set_fusion
 
 from mlx_losses import _core
 
@@ -62,24 +62,16 @@ def _use(name, monkeypatch):
         yield BackEnd(name)
 
 
-def _set_fusion(on):
-    """MLX offers this to C++ only."""
-    (library,) = MLX.glob("lib/libmlx.[sd]*")
-    no_fuse, enabled = 2, 3
-    set_mode = ctypes.CDLL(library)._ZN3mlx4core16set_compile_modeENS0_11CompileModeE
-    set_mode(enabled if on else no_fuse)
-
-
 @pytest.fixture
 def fusion():
     """On the CPU, `mx.compile` runs a C++ compiler for a second per fused op. So it makes all its
     other passes in every test, and fuses only in those that ask."""
-    _set_fusion(True)
+    set_fusion(True)
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
-    _set_fusion(HAS_GPU)
+    set_fusion(HAS_GPU)
     monkeypatch.delenv("MLX_LOSSES_REFERENCE", raising=False)
     mx.random.seed(0)
     _core.take_kernel_counts()

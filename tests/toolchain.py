@@ -1,9 +1,11 @@
 """Compiles the C++ that tests need, keeping each result until its sources change."""
 
+import ctypes
 import hashlib
 import os
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import zipfile
@@ -22,13 +24,41 @@ CXX = shlex.split(os.environ.get("CXX", "c++"))
 ZIG = [sys.executable, "-m", "ziglang"]
 
 
-def run(*command, **options):
+def run(*command, with_errors=False, **options):
     """Returns what the command printed, or fails the test with it."""
     done = subprocess.run(
         [str(word) for word in command], capture_output=True, text=True, **options
     )
     assert done.returncode == 0, f"{command}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
-    return done.stdout
+    return done.stdout + (done.stderr if with_errors else "")
+
+
+# On the CPU, `mx.compile` would run a C++ compiler for every fused op of a model.
+UNCOMPILED = {**os.environ, "MLX_DISABLE_COMPILE": "1"}
+
+
+def set_fusion(on):
+    """Whether `mx.compile` fuses ops. MLX offers this to C++ only."""
+    (library,) = MLX.glob("lib/libmlx.[sd]*")
+    no_fuse, enabled = 2, 3
+    set_mode = ctypes.CDLL(library)._ZN3mlx4core16set_compile_modeENS0_11CompileModeE
+    set_mode(enabled if on else no_fuse)
+
+
+def launch_two(*arguments, env=None):
+    """Runs Python with these arguments as two ranks on loopback, and returns all they printed.
+
+    The launcher's exit status says nothing about theirs.
+    """
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = Path(sys.executable).with_name("mlx.launch")
+    command = [launcher, "-n", "2", "--backend", "ring", "-p", port, "--", sys.executable]
+    # An open pipe, since the launcher spins on an input that has ended.
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stdin, os.fdopen(writer, "w"):
+        return run(*command, *arguments, stdin=stdin, env=env, timeout=300, with_errors=True)
 
 
 def in_parallel(function, items):

@@ -6,7 +6,7 @@
 
 namespace mlx_losses::plain {
 
-Formula cross_entropy, soft_cross_entropy, token_stats;
+Formula cross_entropy, cross_entropy_slice, soft_cross_entropy, token_stats;
 Formula kl_given, kl_given_elementwise;
 Formula kl_logits, kl_logits_elementwise;
 Formula js_logits, js_logits_elementwise;

@@ -106,9 +106,19 @@ Tensor Rows::spread(const Tensor& per_row) const {
   return inputs.with(pair[0]).as(inputs.array.dtype());
 }
 
+// By selection, since the gradient of a concatenation needs fixed shapes.
+Tensor Rows::with_column(
+    const Tensor& result,
+    int number,
+    const Tensor& per_row) const {
+  const Tensor numbers = result.with(mx::arange(kColumns, result.stream));
+  return where(numbers == number, column(per_row), result);
+}
+
 Softmax softmax(const Rows& rows, const Tensor& logits, const Side& side) {
   if (logits.array.size() == 0) { // MLX takes no maximum of an empty array.
-    return {logits, rows.total(logits), logits, logits, rows.total(logits)};
+    const Tensor none = rows.total(logits);
+    return {logits, none, logits, logits, none, none, none};
   }
   const Tensor x = side.cap > 0 ? squash(logits, side.squeeze()) : logits;
   const Tensor peak = constant(x.with(
@@ -131,6 +141,8 @@ Softmax softmax(const Rows& rows, const Tensor& logits, const Side& side) {
       rest,
       exps / rows.spread(rest + 1),
       shifted - rows.spread(log1p(rest)),
+      peak,
+      at_peak + log1p(rest),
       peak * side.gain() + at_peak + log1p(rest)};
 }
 

@@ -39,6 +39,9 @@ class Rows {
   Tensor column(const Tensor& per_row) const;
   // Repeats each row's value along its row.
   Tensor spread(const Tensor& per_row) const;
+  // A result of kColumns per row, with one of them replaced.
+  Tensor with_column(const Tensor& result, int number, const Tensor& per_row)
+      const;
 };
 
 // probs = exp(shifted) / (1 + rest), as in metal/softmax.h.
@@ -47,6 +50,8 @@ struct Softmax {
   Tensor rest;
   Tensor probs;
   Tensor log_probs;
+  Tensor top; // The largest squashed logit, as a constant.
+  Tensor log_sum; // logsumexp, less the top's score.
   Tensor logsumexp;
 };
 

@@ -23,12 +23,10 @@ Tensor token_stats(const Rows& rows) {
   const Tensor predicts = !labelled.ignored && q.rest == q.rest;
   const Tensor prediction = where(predicts, arg_max(rows, labelled.logits), -1);
 
-  // By selection, since the gradient of a concatenation needs fixed shapes.
-  const Tensor columns = q.rest.with(mx::arange(kStatCount, q.rest.stream));
   Tensor stats = rows.column(constant(prediction));
   for (Stat stat : {kLogProb, kEntropy, kLogSumExp}) {
     const Tensor value = where(labelled.ignored, 0, differentiable[stat]);
-    stats = where(columns == double(stat), rows.column(value), stats);
+    stats = rows.with_column(stats, stat, value);
   }
   return stats;
 }

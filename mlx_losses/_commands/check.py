@@ -83,7 +83,7 @@ def _operands(shape: Shape, has_labels: bool) -> tuple[mx.array, mx.array]:
 def _loss(kernel: str, setting: Setting, plain: bool, *operands: mx.array) -> mx.array:
     """On the default stream."""
     extras = []
-    if setting.has_extras and kernel.endswith("cross_entropy"):
+    if setting.has_extras and "cross_entropy" in kernel:
         extras = [mx.array(np.random.default_rng(2).uniform(0.5, 2, operands[0].shape[-1]))]
     stream = mx.default_stream(mx.default_device())
     return _core.apply(kernel, [*operands, *extras], setting.options(), plain, stream)

@@ -11,7 +11,7 @@ from itertools import islice
 
 import mlx.core as mx
 
-from .. import _core
+from .. import _core, _options
 from .._arguments import Call, is_float
 from . import draws
 from .head import Source
@@ -31,8 +31,7 @@ def by_chunks(
     chunk_size: int | None = None,
 ) -> mx.array:
     """Only the first source gets gradients."""
-    if chunk_size is not None and call.integer("chunk_size", chunk_size) < 1:
-        raise call.error(f"chunk_size must be at least 1 token, or None, not {chunk_size}.")
+    chunk_size = _options.chunk_size(call, chunk_size)
     shape, tokens = sources[0].hidden.shape[:-1], sources[0].projection.tokens
     student, *teachers = (
         [source.hidden.reshape(tokens, source.hidden.shape[-1]), *source.projection.arrays]

@@ -8,8 +8,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_unflatten
 
-from .. import _core, _options
 from .._arguments import Call, is_float
+from .._options import Scaling
 from . import draws
 from .matrix import Layout, Matrix
 from .projection import Arrays, Projection
@@ -40,8 +40,7 @@ class Head:
         call = Call("Head", mx.Device(mx.cpu))  # Which takes every type.
         self._projection = _check_projection(call, "projection", projection)
         self._bias = None if bias is None else call.array("bias", bias)
-        self._scale = _options.positive(call, "logit_scale", logit_scale)
-        self._cap = _options.softcap(call, softcap)
+        self._scaling = Scaling.read(call, logit_scale, softcap)
 
 
 AnyHead: TypeAlias = Head | mx.array | nn.Module
@@ -53,11 +52,7 @@ class Source:
 
     hidden: mx.array
     projection: Projection
-    scale: float
-    cap: float
-
-    def side(self, temperature: float = 1.0) -> _core.Side:
-        return _core.Side(scale=self.scale / temperature, cap=self.cap / temperature)
+    scaling: Scaling
 
 
 def read_source(call: Call, hidden: object, head: object, prefix: str = "") -> Source:
@@ -96,7 +91,7 @@ def read_source(call: Call, hidden: object, head: object, prefix: str = "") -> S
         projection: Projection = Matrix(function, *facts, width=states.shape[-1])
     else:
         projection = Projection(function, *facts, likely_wanted=_trainable(given))
-    return Source(states, projection, head._scale, head._cap)
+    return Source(states, projection, head._scaling)
 
 
 def _check_projection(call: Call, name: str, given: object) -> Any:

@@ -1,18 +1,27 @@
 """The public linear losses. Each is a loss on logits, run by the one chunk driver."""
 
+from dataclasses import replace
 from typing import Literal
 
 import mlx.core as mx
+from mlx.nn.layers.distributed import sum_gradients
 
 from .. import _core, _options
 from .._arguments import Call
+from .._cross_entropy import cross_entropy_rows
 from .._labels import Targets, as_labels, read_targets, squeeze_hint
+from .._options import Scaling
 from .._reduction import REDUCTIONS, reduce
+from .._shards import Shards
 from .._token_stats import TokenStats, check_class_count, from_columns
 from .driver import Rows, by_chunks
 from .head import AnyHead, Source, read_source
+from .matrix import Matrix
 
 Reduction = Literal["none", "mean", "sum"]
+
+# Ranks exchange once per chunk, so their chunks must not depend on their machines.
+_SHARDED_CHUNK_SIZE = 1024
 
 
 def linear_cross_entropy(
@@ -27,6 +36,7 @@ def linear_cross_entropy(
     class_weights: mx.array | None = None,
     z_loss: float = 0.0,
     chunk_size: int | None = None,
+    vocab_group: mx.distributed.Group | None = None,
 ) -> mx.array:
     """`cross_entropy` of the logits that `head` gives for `hidden`, without holding them all.
 
@@ -36,6 +46,8 @@ def linear_cross_entropy(
             its arrays are being differentiated get their gradients.
         targets: Class indices, of shape `(...)`.
         chunk_size: How many tokens' logits to hold at a time. The default suits the device.
+        vocab_group: Its ranks hold equal, consecutive slices of the head's rows, and the same
+            `hidden`, whose gradient is summed over them.
 
     The other arguments are those of `cross_entropy`.
     """
@@ -43,8 +55,18 @@ def linear_cross_entropy(
     source = read_source(call, hidden, head)
     labels = _read_labels(call, source, targets, ignore_index)
     call.choice("reduction", reduction, REDUCTIONS)
-    by_class = _options.class_weights(call, class_weights, source.projection.classes)
-    rows = cross_entropy_rows(call, source, label_smoothing, z_loss)
+    classes = source.projection.classes
+    if shards := Shards.read(call, vocab_group, classes):
+        if not isinstance(source.projection, Matrix):
+            # Its ranks might share a parameter, whose gradient we would not know to sum.
+            raise call.error("vocab_group needs a head that is an array, a Linear or an Embedding.")
+        source = replace(source, hidden=sum_gradients(shards.group)(source.hidden))
+        classes, chunk_size = (
+            shards.classes,
+            _SHARDED_CHUNK_SIZE if chunk_size is None else chunk_size,
+        )
+    by_class = _options.class_weights(call, class_weights, classes)
+    rows = cross_entropy_rows(call, source.scaling, label_smoothing, z_loss, shards)
     losses = by_chunks(call, rows, [source], [labels], by_class, chunk_size)
     return reduce(call, losses, weights, reduction, labels, *by_class)
 
@@ -61,13 +83,7 @@ def linear_token_stats(
     call = Call("linear_token_stats")
     source = read_source(call, hidden, head)
     labels = _read_labels(call, source, targets, ignore_index)
-    check_class_count(call, source.projection.classes)
-    options = _core.Options(inputs=source.side())
-
-    def rows(*operands: mx.array) -> mx.array:
-        return call.apply("token_stats", list(operands), options)
-
-    return from_columns(call, by_chunks(call, rows, [source], [labels], chunk_size=chunk_size))
+    return token_stats_of(call, source, labels, chunk_size)
 
 
 def linear_kl_div(
@@ -97,8 +113,10 @@ def linear_kl_div(
     if not isinstance(reverse, bool):
         raise call.error(f"reverse must be True or False, not {reverse!r}.")
     call.choice("reduction", reduction, REDUCTIONS)
-    pair = read_pair(call, hidden, head, teacher_hidden, teacher_head)
-    rows = divergence_rows(call, pair, temperature, beta=float(reverse))
+    pair = _read_pair(call, hidden, head, teacher_hidden, teacher_head)
+    rows = divergence_rows(
+        call, [source.scaling for source in pair], temperature, beta=float(reverse)
+    )
     return reduce(call, by_chunks(call, rows, pair, chunk_size=chunk_size), weights, reduction)
 
 
@@ -117,31 +135,36 @@ def linear_js_div(
     """`js_div` with the teacher's share `beta`. `linear_kl_div` has the other arguments."""
     call = Call("linear_js_div")
     call.choice("reduction", reduction, REDUCTIONS)
-    pair = read_pair(call, hidden, head, teacher_hidden, teacher_head)
-    rows = divergence_rows(call, pair, temperature, _options.beta(call, beta))
+    pair = _read_pair(call, hidden, head, teacher_hidden, teacher_head)
+    rows = divergence_rows(
+        call, [source.scaling for source in pair], temperature, _options.share(call, "beta", beta)
+    )
     return reduce(call, by_chunks(call, rows, pair, chunk_size=chunk_size), weights, reduction)
 
 
-def cross_entropy_rows(call: Call, source: Source, label_smoothing: float, z_loss: float) -> Rows:
-    options = _core.Options(
-        inputs=source.side(),
-        label_smoothing=_options.label_smoothing(call, label_smoothing),
-        z_loss=_options.non_negative(call, "z_loss", z_loss),
-    )
-    return lambda *operands: call.apply("cross_entropy", list(operands), options)
+def token_stats_of(
+    call: Call, source: Source, labels: mx.array, chunk_size: int | None = None
+) -> TokenStats:
+    check_class_count(call, source.projection.classes)
+    options = _core.Options(inputs=source.scaling.side())
+
+    def rows(*operands: mx.array) -> mx.array:
+        return call.apply("token_stats", list(operands), options)
+
+    return from_columns(call, by_chunks(call, rows, [source], [labels], chunk_size=chunk_size))
 
 
-def divergence_rows(call: Call, pair: list[Source], temperature: float, beta: float) -> Rows:
+def divergence_rows(call: Call, pair: list[Scaling], temperature: float, beta: float) -> Rows:
     """At the ends of `beta`, KL in one direction or the other."""
     temperature = _options.positive(call, "temperature", temperature)
     order = -1 if beta == 1 else 1
-    inputs, targets = (source.side(temperature) for source in pair[::order])
+    inputs, targets = (scaling.side(temperature) for scaling in pair[::order])
     options = _core.Options(inputs=inputs, targets=targets, beta=beta)
     name = "js_logits" if 0 < beta < 1 else "kl_logits"
     return lambda *logits: call.apply(name, list(logits[::order]), options)
 
 
-def read_pair(
+def _read_pair(
     call: Call, hidden: object, head: object, teacher_hidden: object, teacher_head: object
 ) -> list[Source]:
     pair = [

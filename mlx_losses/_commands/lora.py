@@ -1,0 +1,75 @@
+"""`lora`: mlx-lm's own command, with our loss passed to its `train` and `evaluate`."""
+
+import argparse
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+from .._arguments import Call
+from .._lm.objective import Objective, counts_first_pad, import_mlx_lm
+from ..lm import make_loss
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
+    """Each is None unless given, which lets mlx-lm take it from a config file."""
+    add = parser.add_argument_group("the loss").add_argument
+    add("--label-smoothing", type=float, metavar="SHARE", help="Default: 0.")
+    add("--z-loss", type=float, metavar="FACTOR", help="Default: 0.")
+    add(
+        "--train-on-pad",
+        action=argparse.BooleanOptionalAction,
+        help="Count each row's first padding token. Default: as mlx-lm does.",
+    )
+    add("--teacher", metavar="MODEL", help="A folder or Hugging Face repo to distill from.")
+    add("--distill-weight", type=float, metavar="SHARE", help="The teacher's share. Default: 0.5.")
+    add("--temperature", type=float, help="Of the distillation. Default: 1.")
+    add("--chunk-size", type=int, metavar="TOKENS", help="Whose logits are held at a time.")
+
+
+def _run(lora: Any, stock_run: Any, args: SimpleNamespace) -> None:
+    shared = {"train_on_pad": args.train_on_pad, "chunk_size": args.chunk_size}
+    shaping = {"label_smoothing": args.label_smoothing or 0.0, "z_loss": args.z_loss or 0.0}
+    shaping |= {"distill_weight": args.distill_weight, "temperature": args.temperature}
+    try:  # Before any model is loaded.
+        call = Call("lora")
+        Objective.read(call, has_teacher=bool(args.teacher), chunk_size=args.chunk_size, **shaping)
+        counts_first_pad(call, args.train_on_pad)
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
+    teacher = None
+    if args.teacher and args.train:
+        trust = {"trust_remote_code": args.trust_remote_code}
+        teacher, _ = lora.load(args.teacher, tokenizer_config=trust, **trust)
+    stock_train, stock_evaluate = lora.train, lora.evaluate
+
+    def loss_for(model: Any, **options: Any) -> Any:
+        try:
+            return make_loss(model, **shared, **options)
+        except ValueError as error:
+            raise SystemExit(str(error)) from None
+
+    def train(model: Any, **keywords: Any) -> None:
+        # mlx-lm validates with the loss that it trains with, but in evaluation mode.
+        losses = {True: loss_for(model, teacher=teacher, **shaping), False: loss_for(model)}
+        stock_train(model, loss=lambda m, *batch: losses[m.training](m, *batch), **keywords)
+
+    def evaluate(model: Any, **keywords: Any) -> Any:
+        return stock_evaluate(model, loss=loss_for(model), **keywords)
+
+    with patch.multiple(lora, train=train, evaluate=evaluate):
+        stock_run(args)
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        lora = import_mlx_lm(Call("lora"), "lora")
+    except ImportError as error:
+        raise SystemExit(str(error)) from None
+    parser = lora.build_parser()
+    parser.prog = "python -m mlx_losses lora"
+    _add_flags(parser)
+    parsed = SimpleNamespace(parse_args=partial(parser.parse_args, arguments))
+    with patch.multiple(lora, build_parser=lambda: parsed, run=partial(_run, lora, lora.run)):
+        lora.main()
+    return 0

@@ -1,0 +1,1 @@
+"""What `mlx_losses.lm` needs to take a language model apart."""

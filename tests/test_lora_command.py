@@ -1,0 +1,140 @@
+"""`python -m mlx_losses lora` trains the adapters that `mlx_lm.lora` trains."""
+
+import json
+import re
+import sys
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import tiny_models
+from mlx_lm import lora as stock
+from mlx_lm.models import llama
+from mlx_lm.tuner.callbacks import TrainingCallback
+from toolchain import ROOT, UNCOMPILED, launch_two, run
+from twins import assert_same_trees
+
+from mlx_losses import _core
+from mlx_losses._commands import lora
+
+FLAGS = "--train --iters 4 --batch-size 2 --num-layers 1 --optimizer sgd --learning-rate 0.01"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, random = tmp_path_factory.mktemp("lora"), np.random.default_rng(0)
+    tiny_models.save(folder / "student", "llama")
+    tiny_models.save(folder / "teacher", "qwen3")
+    tiny_models.save(folder / "stranger", "llama", vocab_size=128)
+    for name in ("train", "valid", "test"):
+        texts = [" ".join(map(str, random.integers(2, 96, 12))) for _ in range(4)]
+        lines = [json.dumps({"text": text}) + "\n" for text in texts]
+        (folder / f"{name}.jsonl").write_text("".join(lines))
+    return folder
+
+
+def arguments(folder, adapters, flags):
+    paths = ["--model", folder / "student", "--data", folder, "--adapter-path", adapters]
+    return [*map(str, paths), *flags.split()]
+
+
+class Log(TrainingCallback):
+    def __init__(self):
+        self.training, self.validation = [], []
+
+    def on_train_loss_report(self, info):
+        self.training.append(info["train_loss"])
+
+    def on_val_loss_report(self, info):
+        self.validation.append(info["val_loss"])
+
+
+@pytest.fixture
+def command(folder, tmp_path, monkeypatch, capsys):
+    """Runs ours or mlx-lm's in this process."""
+    monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
+
+    def run_it(name, flags, is_stock=False):
+        log, words = Log(), arguments(folder, tmp_path / name, flags)
+        monkeypatch.setattr(stock, "get_reporting_callbacks", lambda *_, **__: log)
+        monkeypatch.setattr(sys, "argv", ["lora", *words])
+        _core.take_kernel_counts()
+        stock.main() if is_stock else lora.main(words)
+        assert (sum(_core.take_kernel_counts()) == 0) == is_stock
+        log.test = re.findall(r"Test loss (\d+\.\d+)", capsys.readouterr().out)
+        log.adapters = mx.load(str(tmp_path / name / "adapters.safetensors"))
+        return log
+
+    return run_it
+
+
+def assert_same_adapters(got, want):
+    assert_same_trees(dict(sorted(got.items())), dict(sorted(want.items())), 1e-4)
+    assert all(array.any() for array in got.values())
+
+
+@pytest.mark.parametrize(
+    "flags", ["--grad-checkpoint --grad-accumulation-steps 2", "--fine-tune-type dora"]
+)
+def test_it_follows_stock_mlx_lm(command, folder, tmp_path, flags):
+    flags = f"{FLAGS} --test --steps-per-report 1 {flags}"
+    ours, theirs = command("ours", flags), command("theirs", flags, is_stock=True)
+    assert len(ours.training) == 4
+    assert ours.training + ours.validation == pytest.approx(
+        theirs.training + theirs.validation, 1e-5
+    )
+    assert ours.test == theirs.test != []
+    assert_same_adapters(ours.adapters, theirs.adapters)
+    assert command("ours", "--test").test == ours.test
+    model, _ = mlx_lm.load(str(folder / "student"), adapter_path=str(tmp_path / "ours"))
+    name, adapter = next(item for item in ours.adapters.items() if "q_proj.lora_b" in item[0])
+    assert mx.array_equal(model.layers[1].self_attn.q_proj.lora_b, adapter), name
+
+
+def test_options_shape_the_training_but_not_the_validation(command, folder, tmp_path):
+    options = {"teacher": str(folder / "teacher"), "distill_weight": 0.9, "temperature": 2}
+    options |= {"label_smoothing": 0.1, "z_loss": 0.01, "chunk_size": 5}
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+    (tmp_path / "config.yaml").write_text(json.dumps(options))
+    plain, by_flags = command("plain", FLAGS), command("flags", f"{FLAGS} {flags}")
+    by_file = command("file", f"{FLAGS} --config {tmp_path / 'config.yaml'}")
+    assert by_flags.validation[0] == pytest.approx(plain.validation[0], 1e-5)
+    assert by_file.training == by_flags.training != pytest.approx(plain.training, 0.1)
+    assert command("pad", f"{FLAGS} --no-train-on-pad").validation[0] != plain.validation[0]
+
+
+@pytest.mark.parametrize(
+    "flags, phrase",
+    [
+        ("--temperature 2", "needs a teacher"),
+        ("--label-smoothing 1", "label_smoothing must be in"),
+        ("--teacher {}/stranger", "same vocabulary size"),
+    ],
+)
+def test_a_bad_option_ends_with_a_message(command, folder, flags, phrase):
+    with pytest.raises(SystemExit, match=phrase):
+        command("bad", f"{FLAGS} {flags.format(folder)}")
+
+
+def test_two_ranks_follow_stock_mlx_lm(folder, tmp_path):
+    names = ("mlx_losses", "mlx_lm")
+    script = ["import runpy, sys"]
+    for name in names:
+        script.append(f"sys.argv[1:] = {['lora', *arguments(folder, tmp_path / name, FLAGS)]}")
+        script.append(f"try: runpy.run_module({name!r}, run_name='__main__')")
+        script.append("except SystemExit as end: assert not end.code, end.code")
+    script.append("import mlx.core as mx; print('ranks:', mx.distributed.init().size())")
+    (tmp_path / "both.py").write_text("\n".join(script))
+    output = launch_two(tmp_path / "both.py", env=UNCOMPILED)
+    assert output.count("ranks: 2") == 2, output
+    assert_same_adapters(
+        *(mx.load(str(tmp_path / name / "adapters.safetensors")) for name in names)
+    )
+
+
+def test_the_comparison_example(folder):
+    script = ROOT / "examples/compare_lora.py"
+    flags = ["--model", folder / "student", "--tokens", "32", "--steps", "3"]
+    output = run(sys.executable, script, *flags, env=UNCOMPILED)
+    assert float(re.search(r"losses differ by at most (\S+)", output)[1]) < 1e-3

@@ -1,0 +1,80 @@
+"""mlx-lm's architectures, a few thousand parameters each."""
+
+import importlib
+import json
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+VOCABULARY = 96
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 128,
+    "rope_theta": 10000,
+}
+CONFIGS = {
+    "llama": {},
+    "qwen3": {"tie_word_embeddings": False},
+    "gemma2": {"final_logit_softcapping": 3.0},
+    "gemma3": {"text_config": {**COMMON, "model_type": "gemma3_text", "sliding_window_pattern": 2}},
+    "cohere": {"logit_scale": 0.3},
+    "granite": {
+        **dict.fromkeys(["attention_multiplier", "embedding_multiplier", "residual_multiplier"], 1),
+        **{"logits_scaling": 6.0, "attention_bias": False, "mlp_bias": False},
+    },
+    "phi": {"partial_rotary_factor": 0.5},
+    "gpt2": {
+        **{"n_ctx": 128, "n_positions": 128, "n_embd": 64, "n_head": 2, "n_layer": 2},
+        "layer_norm_epsilon": 1e-5,
+    },
+}
+
+
+def config(name, **changes):
+    return json.loads(json.dumps({**COMMON, "model_type": name, **CONFIGS[name], **changes}))
+
+
+def build(name, **changes):
+    module = importlib.import_module(f"mlx_lm.models.{name}")
+    model = module.Model(module.ModelArgs.from_dict(config(name, **changes)))
+    mx.eval(model.parameters())
+    return model
+
+
+def add_adapters(model, keys, dora=False):
+    """Past their start at zero, where half of their gradients vanish."""
+    model.freeze()
+    settings = {"rank": 4, "scale": 2.0, "dropout": 0.0, "keys": ["self_attn.q_proj", *keys]}
+    linear_to_lora_layers(model, 2, settings, dora)
+    trained = model.trainable_parameters()
+    model.update(tree_map(lambda a: a + 0.05 * mx.random.normal(a.shape), trained))
+    return model
+
+
+def quantized(model, mode):
+    nn.quantize(model, mode=mode)
+    return model
+
+
+def save(folder, name, **changes):
+    """As mlx-lm loads it, with a tokenizer whose words are numbers."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    folder.mkdir()
+    weights = dict(tree_flatten(build(name, **changes).parameters()))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    (folder / "config.json").write_text(json.dumps(config(name, **changes)))
+    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="1").save_pretrained(folder)
+    return folder
