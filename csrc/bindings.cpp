@@ -63,6 +63,10 @@ void bind_losses(nb::module_& m) {
 
 void bind_chunking(nb::module_& m) {
   m.def("after", after);
+  // Python's `x[...] = value` would add ops to the graph.
+  m.def("rebind", [](array& x, const array& value) {
+    x.overwrite_descriptor(value);
+  });
   m.def(
       "two_pass",
       [](decltype(Passes::forward) forward,

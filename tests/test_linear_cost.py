@@ -1,5 +1,6 @@
 """The matmuls and the memory that a linear loss takes."""
 
+import gc
 import io
 import re
 
@@ -65,6 +66,17 @@ def test_matmuls_of_a_module(cpu, name, each):
 
     value, grads = mx.value_and_grad(loss, (0, 1))(hidden, model.trainable_parameters())
     assert matmuls((value, [grads[0], *grads[1].get("projection", {}).values()])) == CHUNKS * each
+
+
+def test_steps_leave_nothing_behind(device):
+    def steps():
+        for _ in range(3):
+            mx.eval(mx.value_and_grad(linear, (0, 1))(*operands(600, 4, 50)))
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory(), ops(mx.random.state[0])
+
+    assert steps() == steps()
 
 
 @pytest.fixture

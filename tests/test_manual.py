@@ -30,6 +30,12 @@ def test_readme():
     assert not names["grad"][6:].any()
 
 
+def test_linear_losses_page():
+    names = run_code("docs/linear.md")
+    assert 10 < names["loss"] < 11
+    assert names["grads"]["weight"].any()
+
+
 @pytest.fixture(scope="module")
 def recipes():
     return run_code("docs/recipes.md")

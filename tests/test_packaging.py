@@ -46,8 +46,9 @@ def test_source_folder_names_the_cure(tmp_path):
 
 
 def test_wheel_from_the_sdist_works_in_a_new_environment(tmp_path):
-    # `build` makes the wheel from the sdist.
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    # `build` makes the wheel from the sdist. Optimizing it would only take time.
+    quick = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-Og"
+    run(sys.executable, "-m", "build", quick, "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*.whl")
     files = [Path(name) for name in zipfile.ZipFile(wheel).namelist()]
     assert {file.parts[0] for file in files if "dist-info" not in str(file)} == {"mlx_losses"}

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import mlx.core as mx
+
+from .. import _core
 
 
 def _key() -> mx.array:
@@ -15,15 +18,15 @@ def _key() -> mx.array:
 
 def position() -> mx.array:
     """Where MLX's global random sequence stands."""
-    return mx.array(_key())
+    return copy(_key())
 
 
 @contextmanager
 def again(start: mx.array) -> Iterator[None]:
     """Draws from `start`, and then lets the sequence go on as if nothing had been drawn."""
     resume = position()
-    _key()[...] = start
+    _core.rebind(_key(), start)
     try:
         yield
     finally:
-        _key()[...] = resume
+        _core.rebind(_key(), resume)
