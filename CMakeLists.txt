@@ -49,6 +49,10 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/formulas/plain.cpp
   csrc/formulas/token_stats.cpp
   csrc/gpu/source.cpp)
+# Most of the time to compile a file would go into MLX's headers.
+set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# Apple's headers define macros with common names.
+set_source_files_properties(csrc/gpu/metal_launcher.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE mlx settings Threads::Threads)
 

@@ -32,9 +32,9 @@ bench: .venv/built
 	touch $@
 
 .venv/built: .venv/created $(BUILD_FILES)
-	$(BIN)/pip install --quiet -e '.[$(BACK_END),examples]' -Ccmake.define.MLX_LOSSES_WERROR=$(WERROR)
+	$(BIN)/pip install --quiet --no-compile -e '.[$(BACK_END),examples]' -Ccmake.define.MLX_LOSSES_WERROR=$(WERROR)
 	touch $@
 
 .venv/group-%: .venv/created pyproject.toml
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet --no-compile --group $*
 	touch $@

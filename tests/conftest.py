@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 # As the manual advises on Linux. It must come before MLX.
-if sys.platform == "linux" and (openblas := ctypes.util.find_library("openblas")):
-    ctypes.CDLL(openblas, ctypes.RTLD_GLOBAL)
+if OPENBLAS := sys.platform == "linux" and ctypes.util.find_library("openblas"):
+    ctypes.CDLL(OPENBLAS, ctypes.RTLD_GLOBAL)
 
 import emulator
 import hypothesis

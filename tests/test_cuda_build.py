@@ -68,10 +68,11 @@ def nvrtc_log(source):
 
 
 def is_compiled(variant):
-    """Every kernel in both forms, and every type."""
-    if variant.input_type == mx.bfloat16:
-        return variant.target_type in (mx.bfloat16, mx.int64)
-    return variant.kernel == "cross_entropy" and variant.lean
+    """Every kernel in its lean form, the largest ones in the other too, and every type."""
+    if variant.input_type != mx.bfloat16:
+        return variant.kernel == "cross_entropy" and variant.lean
+    is_wanted = variant.lean or variant.kernel in ("cross_entropy", "js_logits")
+    return is_wanted and variant.target_type in (mx.bfloat16, mx.int64)
 
 
 @pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if is_compiled(v)])

@@ -10,6 +10,7 @@ import char_lm
 import mnist_data
 import numpy as np
 import pytest
+from conftest import OPENBLAS
 from toolchain import ROOT, lacks, run
 
 TEXT = "Grüße, 世界 \N{GRINNING FACE}\nsecond line\n" * 60
@@ -17,7 +18,10 @@ PNG = b"\x89PNG"
 
 
 def example(name, folder, *arguments):
-    return run(sys.executable, ROOT / "examples" / name, *arguments, cwd=folder)
+    fast = {"LD_PRELOAD": OPENBLAS} if OPENBLAS else {}
+    return run(
+        sys.executable, ROOT / "examples" / name, *arguments, cwd=folder, env=os.environ | fast
+    )
 
 
 def figure(name, output):

@@ -82,11 +82,13 @@ def build(tmp_path_factory):
 
 def our_commands(build):
     entries = json.loads((build / "compile_commands.json").read_text())
-    return [entry for entry in entries if Path(entry["file"]).is_relative_to(ROOT / "csrc")]
+    return [entry for entry in entries if "nanobind-static" not in entry["output"]]
 
 
 def compile_object(entry):
-    run(*shlex.split(entry["command"]), cwd=entry["directory"])
+    # The kernels use nothing of MLX, and the NEON tests build them optimized.
+    quick = ["-O0"] if entry["file"].endswith("kernels.cpp") else []
+    run(*shlex.split(entry["command"]), *quick, cwd=entry["directory"])
     return Path(entry["directory"], entry["output"])
 
 
@@ -110,6 +112,8 @@ def objects(build):
 
 def test_every_source_but_the_cuda_launcher_is_built(build):
     built = {Path(entry["file"]) for entry in our_commands(build)}
+    (unity,) = build.rglob("unity_*.cxx")
+    built |= set(map(Path, re.findall(r'#include "(.*)"', unity.read_text())))
     assert set((ROOT / "csrc").rglob("*.cpp")) - built == {ROOT / "csrc/gpu/cuda_launcher.cpp"}
 
 

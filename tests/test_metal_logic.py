@@ -21,13 +21,15 @@ MUTATED = next(v for v in _core.gpu_variants() if v.kernel == "cross_entropy")
 
 
 def cases(thread_limit):
-    """Every variant under every limit. The small teams, which no limit changes, take turns."""
+    """Every variant on every shape, and every kernel under every limit."""
     turn = THREAD_LIMITS.index(thread_limit)
-    for number, variant in enumerate(v for v in _core.gpu_variants() if not v.lean):
+    variants = [variant for variant in _core.gpu_variants() if not variant.lean]
+    for number, variant in enumerate(variants):
+        is_its_turn = number % len(THREAD_LIMITS) == turn
+        shapes = check.SHAPES[:-1] if is_its_turn else []
+        if is_its_turn or variant.target_type == mx.int64:
+            shapes.append(WHOLE_THREADGROUP)
         settings = check.settings(variant.kernel)
-        shapes = [WHOLE_THREADGROUP]
-        if number % len(THREAD_LIMITS) == turn:
-            shapes += check.SHAPES[:-1]
         for place, shape in enumerate(shapes, number + turn):
             yield check.Case(variant, shape, settings[place % len(settings)])
 

@@ -1,5 +1,6 @@
 """The text that the extension hands to Metal obeys Metal's rules, as far as Clang can tell."""
 
+import mlx.core as mx
 import pytest
 from metal_rules import faults, kernel_parameters
 from toolchain import linux_only
@@ -13,8 +14,13 @@ SOURCE = VARIANTS["mlx_losses_kl_logits_bfloat16_float32"].metal_source()
 A_FUNCTION_BODY = "  const int stride = team.size * kPackSize;"
 
 
-# A lean variant differs in one constant.
-@pytest.mark.parametrize("name", [n for n, v in VARIANTS.items() if not v.lean or "stats" in n])
+def is_checked(variant):
+    """The text is the same for all. Each kernel takes every type, and one mixes them, lean or not."""
+    is_usual = not variant.lean and variant.target_type in (variant.input_type, mx.int64)
+    return is_usual or (variant.kernel == "kl_given" and variant.input_type == mx.bfloat16)
+
+
+@pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if is_checked(v)])
 def test_variant(name):
     assert faults(VARIANTS[name].metal_source()) == []
 

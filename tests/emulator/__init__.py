@@ -98,7 +98,7 @@ def arm_cpu():
     gcc = ["aarch64-linux-gnu-g++"]
     need("qemu-aarch64", *gcc)
     clang = [*ZIG, "c++", "-target", "aarch64-linux-gnu"]
-    flags = ["-O2", "-ffp-contract=fast", "-DFIND_KERNEL=find_kernel_baseline"]
+    flags = ["-O1", "-ffp-contract=fast", "-DFIND_KERNEL=find_kernel_baseline"]
     objects = compile_all([ROOT / "csrc/cpu/kernels.cpp"], flags, clang)
     # To link, Zig would first spend minutes building a C++ library.
     objects += compile_all([HERE / "foreign_cpu.cpp"], ["-O2"], gcc)
