@@ -15,7 +15,7 @@ A_FUNCTION_BODY = "  const int stride = team.size * kPackSize;"
 
 
 def is_checked(variant):
-    """The text is the same for all. Each kernel takes every type, and one mixes them, lean or not."""
+    """All have one text. Each kernel takes every type, and one mixes them, lean or not."""
     is_usual = not variant.lean and variant.target_type in (variant.input_type, mx.int64)
     return is_usual or (variant.kernel == "kl_given" and variant.input_type == mx.bfloat16)
 
