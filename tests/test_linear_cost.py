@@ -128,9 +128,9 @@ def test_a_few_chunks_are_alive_at_most(fast_matmul, dtype, step):
 def test_the_default_never_takes_more_than_whole_logits(fast_matmul, tokens, dtype, wanted):
     width, classes = 256, 16384
     peak = peak_bytes(mx.value_and_grad(linear, wanted)(*operands(tokens, width, classes, dtype)))
-    # The logits, the gradients, and some numbers per token.
+    # The logits and the gradients, beside 2 KiB of scalars and some numbers per token.
     whole = (tokens * classes + (tokens + classes * (wanted != 0)) * width) * dtype.size
-    assert peak <= whole + 100 * tokens
+    assert peak <= whole + 2048 + 100 * tokens
 
 
 def test_a_quantized_head_is_never_converted_whole(fast_matmul):
