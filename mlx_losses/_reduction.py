@@ -33,7 +33,7 @@ def reduce(
     if labels is None:
         divisor = mx.maximum(_core.count(losses, total.dtype, s), 1, stream=s)
     elif class_weights is None:
-        divisor = _core.count_labels(labels, call.plain, s)
+        divisor = _core.count_labels(labels, call.plain or total.dtype == mx.float64, s)
     else:
         divisor = _total_weight(call, labels, class_weights.astype(total.dtype, stream=s))
     return mx.divide(total, divisor, stream=s)

@@ -535,6 +535,16 @@ def test_compiled_training_step_with_state(device, fusion):
     device.assert_ran(with_gradients=4)
 
 
+def test_float64_exports_as_it_is(cpu, tmp_path):
+    path, logits = str(tmp_path / "loss.mlxfn"), normal((3, 5)).astype(mx.float64)
+
+    def loss(x):
+        return ml.cross_entropy(x, [0, -1, 4], reduction="mean")
+
+    mx.export_function(path, loss, logits)
+    assert mx.import_function(path)(logits)[0] == loss(logits)
+
+
 def test_export_needs_the_reference(device, monkeypatch, tmp_path):
     path, arguments = str(tmp_path / "step.mlxfn"), (normal((3, 5)), labels((3,), 5))
     step = mx.value_and_grad(lambda x, t: ml.cross_entropy(x, t, reduction="mean"))
