@@ -11,7 +11,7 @@ from ._arguments import Call, type_name
 Targets: TypeAlias = mx.array | np.ndarray[Any, Any] | Sequence[Any] | int
 
 _IGNORED = -1
-_PAST_EVERY_CLASS = 2**62
+PAST_EVERY_CLASS = 2**62
 
 
 def read_targets(call: Call, targets: object) -> mx.array:
@@ -35,7 +35,7 @@ def as_labels(call: Call, targets: mx.array, ignore_index: int | None) -> mx.arr
     s = call.stream
     labels = wrapped = targets.astype(mx.int64, stream=s)
     if targets.dtype == mx.uint64:
-        labels = mx.where(mx.less(wrapped, 0, stream=s), _PAST_EVERY_CLASS, wrapped, stream=s)
+        labels = mx.where(mx.less(wrapped, 0, stream=s), PAST_EVERY_CLASS, wrapped, stream=s)
     if ignore_index is not None and (index := call.integer("ignore_index", ignore_index)) >= 0:
         labels = mx.where(mx.equal(wrapped, index, stream=s), _IGNORED, labels, stream=s)
     return labels

@@ -11,9 +11,8 @@ import mlx.core as mx
 from . import _core
 from ._arguments import Call
 from ._columns import split_columns
+from ._labels import PAST_EVERY_CLASS
 from ._options import Scaling
-
-_ELSEWHERE = 2**62
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Shards:
         """The labels and class weights are those of all the classes."""
         with mx.stream(call.stream):
             first = self.group.rank() * self.own_classes
-            own = mx.where(labels < first, _ELSEWHERE, labels - first)
+            own = mx.where(labels < first, PAST_EVERY_CLASS, labels - first)
             operands = [logits, mx.where(labels < 0, labels, own)]
             operands += [weights[first : first + self.own_classes] for weights in class_weights]
             options = _core.Options(

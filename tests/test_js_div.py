@@ -90,14 +90,6 @@ def test_close_distributions(back_end):
     judge_js_div(back_end, logits, logits + normal((2, 5000), 0.05, seed=1), "logits")
 
 
-@pytest.mark.parametrize("side", [0, 1])
-@pytest.mark.parametrize("space", SPACES)
-def test_nan_spoils_its_own_row(back_end, space, side):
-    operands = pair((2, 70), space)
-    operands[side][0, 33] = mx.nan
-    assert mx.isnan(ml.js_div(*operands, space=space)).tolist() == [True, False]
-
-
 @pytest.mark.parametrize("space", SPACES)
 def test_float64(cpu, space):
     operands = [x.astype(mx.float64) for x in pair((3, 33), space)]

@@ -178,10 +178,11 @@ def test_class_that_only_the_inputs_rule_out_is_infinite(back_end, space):
 
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("space", SPACES)
-def test_nan_spoils_its_own_row(back_end, space, side):
+@pytest.mark.parametrize("function", [ml.kl_div, ml.js_div])
+def test_nan_spoils_its_own_row(back_end, function, space, side):
     operands = pair((2, 70), space)
     operands[side][0, 33] = mx.nan
-    assert mx.isnan(ml.kl_div(*operands, space=space)).tolist() == [True, False]
+    assert mx.isnan(function(*operands, space=space)).tolist() == [True, False]
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])

@@ -112,12 +112,8 @@ def linear_kl_div(
     call = Call("linear_kl_div")
     if not isinstance(reverse, bool):
         raise call.error(f"reverse must be True or False, not {reverse!r}.")
-    call.choice("reduction", reduction, REDUCTIONS)
     pair = _read_pair(call, hidden, head, teacher_hidden, teacher_head)
-    rows = divergence_rows(
-        call, [source.scaling for source in pair], temperature, beta=float(reverse)
-    )
-    return reduce(call, by_chunks(call, rows, pair, chunk_size=chunk_size), weights, reduction)
+    return _diverge(call, pair, float(reverse), temperature, weights, reduction, chunk_size)
 
 
 def linear_js_div(
@@ -134,11 +130,22 @@ def linear_js_div(
 ) -> mx.array:
     """`js_div` with the teacher's share `beta`. `linear_kl_div` has the other arguments."""
     call = Call("linear_js_div")
-    call.choice("reduction", reduction, REDUCTIONS)
+    beta = _options.share(call, "beta", beta)
     pair = _read_pair(call, hidden, head, teacher_hidden, teacher_head)
-    rows = divergence_rows(
-        call, [source.scaling for source in pair], temperature, _options.share(call, "beta", beta)
-    )
+    return _diverge(call, pair, beta, temperature, weights, reduction, chunk_size)
+
+
+def _diverge(
+    call: Call,
+    pair: list[Source],
+    beta: float,
+    temperature: float,
+    weights: mx.array | None,
+    reduction: str,
+    chunk_size: int | None,
+) -> mx.array:
+    call.choice("reduction", reduction, REDUCTIONS)
+    rows = divergence_rows(call, [source.scaling for source in pair], temperature, beta)
     return reduce(call, by_chunks(call, rows, pair, chunk_size=chunk_size), weights, reduction)
 
 

@@ -37,14 +37,10 @@ class Split:
         """The model's own logits are never evaluated."""
         # By its path, so that the head may since have been quantized or given an adapter.
         head, uses = dict(model.named_modules()).get(self.path), []
-
-        def note(use: tap.Use) -> Any:
-            uses.extend([use] if use.method == self.method else [])
-            return use.result
-
         if head is not None:
-            with tap.listening([head], note):
+            with tap.recording([head]) as every_use:
                 model(tokens)
+            uses = [use for use in every_use if use.method == self.method]
         if not uses:
             raise call.error(
                 f"This model does not use a head at {self.path!r}. Make a new function for it."
@@ -70,13 +66,8 @@ def find_split(call: Call, model: nn.Module) -> Split:
     except ValueError as error:
         raise call.error("Call this outside mx.compile and mx.vmap: it evaluates.") from error
     with draws.again(draws.position()), tap.mode(model, training=False):
-        tokens, uses = mx.array(_TOKENS), []
-
-        def note(use: tap.Use) -> Any:
-            uses.append(use)
-            return use.result
-
-        with tap.listening(model.modules(), note):
+        tokens = mx.array(_TOKENS)
+        with tap.recording(model.modules()) as uses:
             logits = model(tokens)
         reason = "no module maps hidden states to the logits"
         # The innermost comes first, as the likeliest to be a plain matrix.

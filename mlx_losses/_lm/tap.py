@@ -54,6 +54,19 @@ def listening(modules: Iterable[nn.Module], listener: Callable[[Use], Any]) -> I
 
 
 @contextmanager
+def recording(modules: Iterable[nn.Module]) -> Iterator[list[Use]]:
+    """The modules' calls, in the order that they finish."""
+    uses = []
+
+    def note(use: Use) -> Any:
+        uses.append(use)
+        return use.result
+
+    with listening(modules, note):
+        yield uses
+
+
+@contextmanager
 def mode(model: nn.Module, training: bool) -> Iterator[None]:
     """Not through `model.train`, which makes some layers requantize their weights."""
     originals = [(module, module.training) for module in model.modules()]
