@@ -102,6 +102,15 @@ def cpu():
     mx.set_default_device(mx.cpu)
 
 
+@pytest.fixture
+def no_buffer_cache():
+    """MLX would reuse what earlier tests left, and count such a buffer at up to twice the size."""
+    limit = mx.set_cache_limit(0)
+    mx.clear_cache()
+    yield
+    mx.set_cache_limit(limit)
+
+
 @pytest.fixture(params=KERNELS)
 def kernels(request, monkeypatch):
     yield from _use(request.param, monkeypatch)

@@ -68,7 +68,7 @@ def test_matmuls_of_a_module(cpu, name, each):
     assert matmuls((value, [grads[0], *grads[1].get("projection", {}).values()])) == CHUNKS * each
 
 
-def test_steps_leave_nothing_behind(device):
+def test_steps_leave_nothing_behind(device, no_buffer_cache):
     def steps():
         for _ in range(3):
             mx.eval(mx.value_and_grad(linear, (0, 1))(*operands(600, 4, 50)))
@@ -125,12 +125,14 @@ def test_a_few_chunks_are_alive_at_most(fast_matmul, dtype, step):
 @pytest.mark.parametrize("wanted", [0, (0, 1)], ids=["frozen", "trained"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 @pytest.mark.parametrize("tokens", [8, 64, 300, 513, 1100])
-def test_the_default_never_takes_more_than_whole_logits(fast_matmul, tokens, dtype, wanted):
+def test_the_default_never_takes_more_than_whole_logits(
+    fast_matmul, no_buffer_cache, tokens, dtype, wanted
+):
     width, classes = 256, 16384
     peak = peak_bytes(mx.value_and_grad(linear, wanted)(*operands(tokens, width, classes, dtype)))
-    # The logits and the gradients, beside 2 KiB of scalars and some numbers per token.
+    # The logits, the gradients, and some numbers per token.
     whole = (tokens * classes + (tokens + classes * (wanted != 0)) * width) * dtype.size
-    assert peak <= whole + 2048 + 100 * tokens
+    assert peak <= whole + 100 * tokens
 
 
 def test_a_quantized_head_is_never_converted_whole(fast_matmul):

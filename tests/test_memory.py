@@ -134,7 +134,7 @@ def test_logits_of_two_losses_get_the_sum(device, wrap):
 @pytest.mark.parametrize(
     "name", ["plain", "masked", "options", "soft", "stats", "kl_div", "mixed", "js_div"]
 )
-def test_memory_beyond_the_gradient_is_under_one_percent(device, name, wrap):
+def test_memory_beyond_the_gradient_is_under_one_percent(device, no_buffer_cache, name, wrap):
     logits, teacher = (normal((4, 32, 32000), dtype=mx.bfloat16, seed=seed) for seed in (0, 1))
     targets, mask, by_class = labels((4, 32), 32000), normal((4, 32)) > 0, mx.ones(32000)
     mx.eval(logits, teacher, targets, mask, by_class)
