@@ -40,6 +40,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/primitive.cpp
   csrc/reduction.cpp
   csrc/transforms.cpp
+  csrc/twins.cpp
   csrc/two_pass.cpp
   csrc/cpu/instruction_sets.cpp
   csrc/cpu/launcher.cpp

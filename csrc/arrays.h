@@ -1,7 +1,10 @@
 // Lists of arrays, as MLX's transforms pass them around.
 #pragma once
 
+#include <algorithm>
+
 #include "csrc/loss.h"
+#include "mlx/ops.h"
 
 namespace mlx_losses {
 
@@ -21,6 +24,22 @@ inline Arrays replace(
     arrays[positions[i]] = values[i];
   }
   return arrays;
+}
+
+// Under vmap, where an array that is not mapped has the axis -1.
+inline int batch_size(const Arrays& arrays, const std::vector<int>& axes) {
+  const size_t mapped = std::ranges::max_element(axes) - axes.begin();
+  return arrays[mapped].shape(axes[mapped]);
+}
+
+inline mx::array
+batch_first(const mx::array& array, int axis, int size, mx::Stream stream) {
+  if (axis >= 0) {
+    return mx::moveaxis(array, axis, 0, stream);
+  }
+  mx::Shape shape = array.shape();
+  shape.insert(shape.begin(), size);
+  return mx::broadcast_to(array, shape, stream);
 }
 
 } // namespace mlx_losses

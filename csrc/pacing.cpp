@@ -1,5 +1,6 @@
 #include "csrc/pacing.h"
 
+#include "csrc/arrays.h"
 #include "csrc/launch.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -74,14 +75,9 @@ class After : public mx::UnaryPrimitive {
       const std::vector<int>& axes) override {
     // MLX expects the result to be mapped if any input is.
     Arrays mapped = inputs;
-    if (axes[0] < 0) {
-      const size_t other =
-          std::max_element(axes.begin(), axes.end()) - axes.begin();
-      mx::Shape shape = inputs[0].shape();
-      shape.insert(shape.begin(), inputs[other].shape(axes[other]));
-      mapped[0] = mx::broadcast_to(inputs[0], shape, stream());
-    }
-    return {{make(mapped, stream())}, {std::max(axes[0], 0)}};
+    mapped[0] =
+        batch_first(inputs[0], axes[0], batch_size(inputs, axes), stream());
+    return {{make(mapped, stream())}, {0}};
   }
 
   const char* name() const override {

@@ -6,6 +6,7 @@
 #include "csrc/arrays.h"
 #include "csrc/fusion.h"
 #include "csrc/primitive.h"
+#include "csrc/twins.h"
 #include "mlx/ops.h"
 
 namespace mlx_losses {
@@ -45,8 +46,9 @@ Arrays FusedLoss::vjp(
   auto used_outputs = [&](const Arrays& moving) {
     return pick(in_plain_ops(replace(operands, argnums, moving)), used);
   };
-  return mx::vjp(used_outputs, pick(operands, argnums), pick(cotangents, used))
-      .second;
+  const auto [_, gradients] =
+      mx::vjp(used_outputs, pick(operands, argnums), pick(cotangents, used));
+  return keep_twins_apart(gradients, {operands, cotangents});
 }
 
 Arrays FusedLoss::first_derivatives(
@@ -93,7 +95,9 @@ Arrays FusedLoss::jvp(
   auto all_outputs = [&](const Arrays& moving) {
     return in_plain_ops(replace(operands, argnums, moving));
   };
-  return mx::jvp(all_outputs, pick(operands, argnums), tangents).second;
+  const auto [_, results] =
+      mx::jvp(all_outputs, pick(operands, argnums), tangents);
+  return keep_twins_apart(results, {operands, tangents});
 }
 
 // Leading axes are rows already, so the mapped axis becomes one more of them.
@@ -101,9 +105,7 @@ std::pair<Arrays, std::vector<int>> FusedLoss::vmap(
     const Arrays& operands,
     const std::vector<int>& axes) {
   const std::vector<int> first_axes(1 + wanted_.size(), 0);
-  const size_t mapped =
-      std::max_element(axes.begin(), axes.end()) - axes.begin();
-  const int batch = operands[mapped].shape(axes[mapped]);
+  const int batch = batch_size(operands, axes);
   Arrays batched;
   for (size_t i = 0; i < operands.size(); ++i) {
     if (slot_of(i, operands) == kClassWeights) {
@@ -114,11 +116,7 @@ std::pair<Arrays, std::vector<int>> FusedLoss::vmap(
       batched.push_back(operands[i]);
       continue;
     }
-    mx::Shape shape = operands[i].shape();
-    shape.insert(shape.begin(), batch);
-    batched.push_back(
-        axes[i] < 0 ? mx::broadcast_to(operands[i], shape, stream())
-                    : mx::moveaxis(operands[i], axes[i], 0, stream()));
+    batched.push_back(batch_first(operands[i], axes[i], batch, stream()));
   }
   return {make(loss_, batched, wanted_, stream()), first_axes};
 }

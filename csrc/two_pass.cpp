@@ -63,10 +63,8 @@ class TwoPass : public mx::UnaryPrimitive {
   std::pair<Arrays, std::vector<int>> vmap(
       const Arrays& inputs,
       const std::vector<int>& axes) override {
-    const size_t mapped =
-        std::max_element(axes.begin(), axes.end()) - axes.begin();
     Arrays values;
-    for (int slice = 0; slice < inputs[mapped].shape(axes[mapped]); ++slice) {
+    for (int slice = 0; slice < batch_size(inputs, axes); ++slice) {
       Arrays own = inputs;
       for (size_t i = 0; i < own.size(); ++i) {
         if (axes[i] >= 0) {

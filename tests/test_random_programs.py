@@ -63,12 +63,22 @@ def test_eager(device, first_seed):
         assert _core.take_kernel_counts()[1] > 0, seed
 
 
+def survives_fusion(function):
+    """Runs compile's passes, but not its slow code generation."""
+    try:
+        mx.compile(function)(*model()[:2])
+    except IndexError:
+        return False
+    return True
+
+
 def test_first_derivatives_survive_fusion(device, fusion):
-    """Without the slow code generation. With second derivatives, MLX's fusion pass raises
-    IndexError on some of these programs, in ordinary ops too."""
-    hidden, head, _ = model()
-    for seed in range(600):
-        assert mx.compile(step(OURS, seed, depth=-1))(hidden, head)[1][0].shape == hidden.shape
+    assert [seed for seed in range(600) if not survives_fusion(step(OURS, seed, depth=-1))] == []
+
+
+def test_higher_derivatives_survive_fusion_wherever_ordinary_ops_do(device, fusion):
+    lost = [seed for seed in range(600) if not survives_fusion(step(OURS, seed))]
+    assert [seed for seed in lost if survives_fusion(step(STOCK, seed))] == []
 
 
 @pytest.mark.parametrize("name", TWINS)

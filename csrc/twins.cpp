@@ -1,0 +1,59 @@
+#include "csrc/twins.h"
+
+#include <map>
+#include <string_view>
+#include <unordered_set>
+
+#include "mlx/primitives.h"
+
+namespace mlx_losses {
+namespace {
+
+// Name, result type and stream say all about these. Others hold shapes or axes,
+// which vmap changes in place, so two nodes must never share one.
+bool can_be_shared(std::string_view primitive) {
+  static const std::unordered_set<std::string_view> names{
+      "Add",
+      "AsType",
+      "Divide",
+      "Equal",
+      "Exp",
+      "LogicalNot",
+      "Multiply",
+      "Negative",
+      "Select",
+      "Square",
+      "Subtract"};
+  return names.contains(primitive);
+}
+
+} // namespace
+
+// Compile never merges nodes that share one primitive object.
+Arrays keep_twins_apart(Arrays results, const std::vector<Arrays>& given) {
+  std::unordered_set<std::uintptr_t> seen;
+  for (const Arrays& arrays : given) {
+    for (const mx::array& array : arrays) {
+      seen.insert(array.id());
+    }
+  }
+  using Kind = std::tuple<std::string_view, mx::Dtype::Val, int>;
+  std::map<Kind, std::shared_ptr<mx::Primitive>> first_of;
+  for (Arrays pending = results; !pending.empty();) {
+    mx::array node = pending.back();
+    pending.pop_back();
+    if (!node.has_primitive() || !seen.insert(node.id()).second) {
+      continue;
+    }
+    pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+    auto& primitive = node.primitive_ptr();
+    if (can_be_shared(primitive->name())) {
+      const Kind kind{
+          primitive->name(), node.dtype().val(), primitive->stream().index};
+      primitive = first_of.try_emplace(kind, primitive).first->second;
+    }
+  }
+  return results;
+}
+
+} // namespace mlx_losses
