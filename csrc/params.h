@@ -24,6 +24,10 @@ enum Slot {
   kSlots
 };
 
+// Longer rows are cut into parts. This is above every vocabulary in use: those
+// come with enough rows to fill a machine.
+constexpr int64_t kLongestWholeRow = 1 << 19;
+
 // Whether a kernel's lean variant, which metal/row.h explains, will do. Static,
 // since the CPU's kernels may share no function with the rest of the program.
 static constexpr bool can_be_lean(const Params& params) {

@@ -6,8 +6,6 @@
 namespace mlx_losses {
 namespace {
 
-// Above every vocabulary in use: those come with enough rows to fill a machine.
-constexpr int64_t kLongestWholeRow = 1 << 19;
 // A multiple of every pack size, so that parts keep their row's alignment.
 constexpr int64_t kPartUnit = 1 << 15;
 // Every team adds up all the parts' totals, so they must be few.

@@ -26,7 +26,7 @@ INLINE void cross_entropy_of_label(thread Row& row) {
   Label label = row.label();
   const bool is_elsewhere = kSlice && label.is_past_the_end;
   const float weight = is_elsewhere ? 0.0f : label.weight;
-  const Scaling scaling = row.inputs_scaling();
+  const Scaling scaling = row.scaling_of(kOfInputs);
   const float smoothing = row.params->label_smoothing;
   const float share =
       smoothing / float(row.params->classes * row.params->slices);
@@ -34,11 +34,11 @@ INLINE void cross_entropy_of_label(thread Row& row) {
   // Without smoothing, only the label's class weight counts.
   const bool weighs_all = smooths && row.params->has_class_weights;
 
-  SoftmaxSum<> exps{scaling};
+  auto exps = row.exps_of(kOfInputs);
   Sum other_weights;
   ArgMax best;
   for (Step step = row.sweep(label.counted); step.more(); step.next()) {
-    const Pack x = exps.add(row.inputs(step));
+    const Pack x = exps.add(step, row.inputs(step));
     label.pick(step, x);
     if (weighs_all) {
       other_weights.add(label.put(step, row.class_weights(step), 0.0f));
@@ -47,10 +47,11 @@ INLINE void cross_entropy_of_label(thread Row& row) {
       best.add(x, x);
     }
   }
-  Softmax softmax = kSlice ? row.total(exps) : row.softmax(exps);
+  auto softmax = row.softmax(exps, kSlice);
   const bool is_empty = kSlice && softmax.peak == -kInfinity;
   if (is_empty) { // Other slices may have finite logits. A NaN stays.
-    softmax = Softmax{scaling, 0.0f, softmax.rest - softmax.rest, 0.0f};
+    softmax.peak = 0.0f;
+    softmax.rest -= softmax.rest;
   }
   const float top = kSlice ? row.total(best).value : 0.0f;
   const float own_offset = row.total(label.picked) - softmax.peak;
@@ -79,7 +80,7 @@ INLINE void cross_entropy_of_label(thread Row& row) {
       row.set_inputs_grad(step, filled(0.0f));
       continue;
     }
-    const Classes q = softmax.at(row.inputs(step));
+    const Classes q = softmax.at(step, row.inputs(step));
     Pack grad = q.exps * scale;
     if (weighs_all) {
       const Pack shares = row.class_weights(step) * share;
@@ -145,18 +146,18 @@ INLINE SoftTargets soft_targets(const thread Row& row, Step step) {
 // The target is a row of probabilities, which need not add up to 1.
 template <typename Row>
 INLINE void soft_cross_entropy(thread Row& row) {
-  const Scaling scaling = row.inputs_scaling();
-  SoftmaxSum<> exps{scaling};
+  const Scaling scaling = row.scaling_of(kOfInputs);
+  auto exps = row.exps_of(kOfInputs);
   // Apart, so that the mass beside a nearly certain class keeps its digits.
   Sum majors;
   Sum minors;
   for (Step step = row.sweep(); step.more(); step.next()) {
-    exps.add(row.inputs(step));
+    exps.add(step, row.inputs(step));
     const SoftTargets t = soft_targets(row, step);
     majors.add(where(t.is_major, t.mass, 0.0f));
     minors.add(where(t.is_major, 0.0f, t.mass));
   }
-  const Softmax softmax = row.softmax(exps);
+  const auto softmax = row.softmax(exps);
   const float major = row.total(majors);
   const float minor = row.total(minors);
   const float log_sum = softmax.log_sum();
@@ -165,7 +166,7 @@ INLINE void soft_cross_entropy(thread Row& row) {
 
   Sum offsets;
   for (Step step = row.sweep(); step.more(); step.next()) {
-    const Classes q = softmax.at(row.inputs(step));
+    const Classes q = softmax.at(step, row.inputs(step));
     const SoftTargets t = soft_targets(row, step);
     offsets.add(weigh(t.mass, q.offset));
     if (row.params->inputs_grad) {

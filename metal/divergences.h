@@ -11,16 +11,16 @@ struct Comparison {
   Pack excess; // q - p
 };
 
+template <typename Row>
 struct SoftmaxPair {
-  Softmax of_inputs;
-  Softmax of_targets;
+  typename Row::Found of_inputs;
+  typename Row::Found of_targets;
   float gain_ratio; // Exactly 1 for equal gains, so that twins have no gap.
   float gap_at_peaks;
 
-  template <typename Row>
   INLINE Comparison compare(thread Row& row, Step step) const thread {
-    const Classes x = of_inputs.at(row.inputs(step));
-    const Classes t = of_targets.at(row.targets(step));
+    const Classes x = of_inputs.at(step, row.inputs(step));
+    const Classes t = of_targets.at(step, row.targets(step));
     const Pack q = of_inputs.probs(x);
     const Pack p = of_targets.probs(t);
     const Pack gap =
@@ -36,16 +36,16 @@ struct SoftmaxPair {
 
 // Takes the first sweep.
 template <typename Row>
-INLINE SoftmaxPair find_softmaxes(thread Row& row) {
-  SoftmaxSum<> input_exps{row.inputs_scaling()};
-  SoftmaxSum<> target_exps{row.targets_scaling()};
+INLINE SoftmaxPair<Row> find_softmaxes(thread Row& row) {
+  auto input_exps = row.exps_of(kOfInputs);
+  auto target_exps = row.exps_of(kOfTargets);
   for (Step step = row.sweep(); step.more(); step.next()) {
-    input_exps.add(row.inputs(step));
-    target_exps.add(row.targets(step));
+    input_exps.add(step, row.inputs(step));
+    target_exps.add(step, row.targets(step));
   }
-  const Softmax q = row.softmax(input_exps);
-  const Softmax p = row.softmax(target_exps);
-  return SoftmaxPair{
+  const auto q = row.softmax(input_exps);
+  const auto p = row.softmax(target_exps);
+  return SoftmaxPair<Row>{
       q,
       p,
       q.scaling.gain / p.scaling.gain,
@@ -60,8 +60,8 @@ INLINE float at_least_zero(float loss) {
 // KL(p || q)
 template <typename Row>
 INLINE void kl_logits(thread Row& row) {
-  const SoftmaxPair pair = find_softmaxes(row);
-  const Scaling scaling = row.inputs_scaling();
+  const SoftmaxPair<Row> pair = find_softmaxes(row);
+  const Scaling scaling = row.scaling_of(kOfInputs);
   const float cotangent = row.cotangent();
   const float scale = cotangent * scaling.steepness();
 
@@ -127,7 +127,7 @@ INLINE MixtureTerms mixture_terms(Comparison c, const constant Params* params) {
 // beta * KL(p || m) + (1 - beta) * KL(q || m), for beta strictly inside (0, 1).
 template <typename Row>
 INLINE void js_logits(thread Row& row) {
-  const SoftmaxPair pair = find_softmaxes(row);
+  const SoftmaxPair<Row> pair = find_softmaxes(row);
   const float cotangent = row.cotangent();
 
   BackwardSum input_sums;

@@ -35,8 +35,8 @@ INLINE Terms terms_of(Pack x, Pack t, const constant Params* params) {
   if (x_is_prob && t_is_prob) {
     gap = log_ratio(t, x, params->eps);
   } else if (x_is_prob || t_is_prob) {
-    const Pack logs = log((x_is_prob ? x : t) + params->eps);
-    gap = x_is_prob ? t - logs : logs - x;
+    const Pack logs = log(either(x_is_prob, x, t) + params->eps);
+    gap = either(x_is_prob, t - logs, logs - x);
   }
   Pack p = t;
   if (!t_is_prob) {
@@ -96,11 +96,11 @@ INLINE void kl_given_elementwise(thread Row& row) {
 template <typename Row>
 INLINE void kl_mixed(thread Row& row) {
   const bool of_inputs = row.params->inputs_space == kLogits;
-  SoftmaxSum<> exps{of_inputs ? row.inputs_scaling() : row.targets_scaling()};
+  auto exps = row.exps_of(of_inputs ? kOfInputs : kOfTargets);
   for (Step step = row.sweep(); step.more(); step.next()) {
-    exps.add(of_inputs ? row.inputs(step) : row.targets(step));
+    exps.add(step, of_inputs ? row.inputs(step) : row.targets(step));
   }
-  const Softmax softmax = row.softmax(exps);
+  const auto softmax = row.softmax(exps);
   const float log_sum = softmax.log_sum();
   const float cotangent = row.cotangent();
 
@@ -113,12 +113,12 @@ INLINE void kl_mixed(thread Row& row) {
     for (Step step = row.sweep(needed); step.more(); step.next()) {
       const Pack x = row.inputs(step);
       const Pack t = given_targets(row, step);
-      const Classes classes = softmax.at(of_inputs ? x : t);
+      const Classes classes = softmax.at(step, either(of_inputs, x, t));
       const Pack logs = classes.offset * softmax.scaling.gain - log_sum;
-      const Terms terms =
-          terms_of(of_inputs ? logs : x, of_inputs ? t : logs, row.params);
+      const Terms terms = terms_of(
+          either(of_inputs, logs, x), either(of_inputs, t, logs), row.params);
       // The targets' gradient has p in it too, which no softmax lets through.
-      const Pack by_logs = of_inputs ? -terms.p : terms.value();
+      const Pack by_logs = either(of_inputs, -terms.p, terms.value());
       if (round == 0) {
         sum.add(terms.value());
         sums.add(softmax, classes, by_logs);

@@ -70,9 +70,13 @@ INLINE Pack where(Mask mask, float yes, Pack no) {
   return where(mask, filled(yes), no);
 }
 
+// GCC would copy the operands of `?:` through memory, in pieces.
+INLINE Pack either(bool first, Pack a, Pack b){
+    RETURN_EACH(Pack, first ? a.at[i] : b.at[i])}
+
 // 0, 1, 2, ... kPackSize - 1.
-INLINE Pack slot_numbers(){
-    RETURN_EACH(Pack, lane_numbers() + float(i * kLanes))}
+INLINE Pack
+    slot_numbers(){RETURN_EACH(Pack, lane_numbers() + float(i * kLanes))}
 
 INLINE bool any(Mask mask) {
   bool found = false;

@@ -8,6 +8,8 @@
 // - A gradient may share its operand's memory, so it is written in the last
 //   sweep that reads the operand. A thread writes only what it alone reads.
 
+enum Operand { kOfInputs, kOfTargets };
+
 // A row's class label. A negative one is ignored.
 struct Label {
   bool counted;
@@ -121,11 +123,26 @@ class Row {
     return whole;
   }
 
+  // A softmax: make its tally, add the first sweep's logits, then ask for it.
+  // The CPU has a Row of its own for this, with other types.
+
+  using Found = Softmax;
+
+  INLINE SoftmaxSum<false> exps_of(Operand operand) const thread {
+    return SoftmaxSum<false>{scaling_of(operand)};
+  }
+
+  INLINE SoftmaxSum<true> exps_and_moment_of(Operand operand) const thread {
+    return SoftmaxSum<true>{scaling_of(operand)};
+  }
+
   template <bool kWithMoment>
-  INLINE Softmax softmax(SoftmaxSum<kWithMoment> exps) thread {
+  INLINE Softmax
+  softmax(SoftmaxSum<kWithMoment> exps, bool is_slice = false) thread {
     Softmax found = total(exps);
-    // A row with no finite peak has no softmax.
-    found.rest += found.peak - found.peak;
+    if (!is_slice) { // A row with no finite peak has no softmax.
+      found.rest += found.peak - found.peak;
+    }
     return found;
   }
 
@@ -148,14 +165,13 @@ class Row {
     return step.read(buffers.targets, origin, params->aligned, padding);
   }
 
-  INLINE Scaling inputs_scaling() const thread {
+  INLINE Scaling scaling_of(Operand operand) const thread {
+    const bool of_inputs = operand == kOfInputs;
+    const float squeeze =
+        of_inputs ? params->inputs_squeeze : params->targets_squeeze;
     return Scaling{
-        params->inputs_gain, LOSS_LEAN ? 0.0f : params->inputs_squeeze};
-  }
-
-  INLINE Scaling targets_scaling() const thread {
-    return Scaling{
-        params->targets_gain, LOSS_LEAN ? 0.0f : params->targets_squeeze};
+        of_inputs ? params->inputs_gain : params->targets_gain,
+        LOSS_LEAN ? 0.0f : squeeze};
   }
 
   INLINE Label label() const thread {

@@ -36,7 +36,7 @@ struct Softmax {
     return (rest + (1.0f - own)) / sum();
   }
 
-  INLINE Classes at(Pack logits) const thread {
+  INLINE Classes at(Step, Pack logits) const thread {
     const Squashed x = scaling.squash(logits);
     const Pack offset = x.value - peak;
     return Classes{offset, scaling.exp_of(offset), x.slope};
@@ -63,7 +63,7 @@ struct SoftmaxSum {
   Sum moment = Sum{};
 
   // Returns the logits squashed.
-  INLINE Pack add(Pack logits) thread {
+  INLINE Pack add(Step, Pack logits) thread {
     const Pack x = scaling.squash(logits).value;
     add_squashed(x);
     return x;

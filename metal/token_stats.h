@@ -3,16 +3,16 @@
 template <typename Row>
 INLINE void token_stats(thread Row& row) {
   Label label = row.label();
-  const Scaling scaling = row.inputs_scaling();
+  const Scaling scaling = row.scaling_of(kOfInputs);
 
-  SoftmaxSum<true> exps{scaling};
+  auto exps = row.exps_and_moment_of(kOfInputs);
   ArgMax best;
   for (Step step = row.sweep(label.counted); step.more(); step.next()) {
     const Pack logits = row.inputs(step);
-    label.pick(step, exps.add(logits));
+    label.pick(step, exps.add(step, logits));
     best.add(logits, row.class_numbers(step));
   }
-  const Softmax softmax = row.softmax(exps);
+  const auto softmax = row.softmax(exps);
   const float own_offset = row.total(label.picked) - softmax.peak;
   const float mean_offset = softmax.moment / softmax.sum();
   const float prediction = row.total(best).number;
@@ -43,7 +43,7 @@ INLINE void token_stats(thread Row& row) {
       row.set_inputs_grad(step, filled(0.0f));
       continue;
     }
-    const Classes q = softmax.at(row.inputs(step));
+    const Classes q = softmax.at(step, row.inputs(step));
     const Pack pull =
         (mean_offset - q.offset) * by_offset + (by_logsumexp - by_log_prob);
     const Pack grad = label.put(step, weigh(q.exps, pull) * scale, own_grad);

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import KERNELS
-from judge import labels, normal
+from judge import judge_cross_entropy, judge_kl_div, labels, normal, pair
 from toolchain import run
 
 import mlx_losses as ml
@@ -35,6 +35,18 @@ def test_any_thread_count_gives_the_same_bits(cpu, shape):
         assert results(1) == results(2) == results(7)
     finally:
         _core.set_thread_count(_settings.THREAD_COUNT)
+
+
+def test_the_longest_whole_rows_fit_in_the_room_for_exps(device):
+    judge_kl_div(device, *pair((1, 2**19), "logits"), "logits")
+
+
+@pytest.mark.parametrize("peaks", [[0], [299], [64, 65], [3, 200], [290, 299]], ids=str)
+@every_instruction_set
+def test_exactly_one_of_equal_peaks_stays_out_of_the_sum(kernels, peaks):
+    logits = normal((3, 300), 1.0)
+    logits[:, mx.array(peaks)] = 20
+    judge_cross_entropy(kernels, logits, mx.array([peaks[0], peaks[-1], 100]))
 
 
 def threads_started(setting):

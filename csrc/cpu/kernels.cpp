@@ -2,6 +2,8 @@
 
 #include "csrc/cpu/kernels.h"
 
+#include <memory>
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -39,6 +41,7 @@ namespace lean {
 #define LOSS_LEAN true
 #include "metal/kernels.h"
 
+#include "csrc/cpu/kept_exps.h"
 #include "csrc/cpu/short_rows.h"
 } // namespace lean
 
@@ -73,26 +76,25 @@ bool equal(const char* a, const char* b) {
 
 } // namespace
 
-#define KERNEL(variant, name) \
-  walk_rows<variant::Row<Buffers>, variant::name<variant::Row<Buffers>>>
-
 Kernel FIND_KERNEL(const char* name, const Params& params) {
   if (equal(name, "cross_entropy") && lean::has_short_rows(params)) {
     return params.classes <= kLanes    ? walk_short_rows<1>
         : params.classes <= 2 * kLanes ? walk_short_rows<2>
                                        : walk_short_rows<0>;
   }
-#define MATCH_IN(variant, kernel)   \
-  if (equal(name, #kernel)) {       \
-    return KERNEL(variant, kernel); \
+#define MATCH_IN(variant, Row, kernel)                             \
+  if (equal(name, #kernel)) {                                      \
+    return walk_rows<variant::Row, variant::kernel<variant::Row>>; \
   }
-  // Lean variants take time to compile, so only the most used have one.
+  // Lean variants take time to compile, so only those that gain have one.
   if (can_be_lean(params)) {
-    MATCH_IN(lean, cross_entropy)
-    MATCH_IN(lean, token_stats)
-    MATCH_IN(lean, kl_logits)
+    MATCH_IN(lean, KeptRow, cross_entropy)
+    MATCH_IN(lean, KeptRow, token_stats)
+    MATCH_IN(lean, KeptRow, kl_mixed)
+    MATCH_IN(lean, KeptRow, kl_logits)
+    MATCH_IN(lean, KeptRow, js_logits)
   }
-#define MATCH(kernel, form) MATCH_IN(general, kernel)
+#define MATCH(kernel, form) MATCH_IN(general, Row<Buffers>, kernel)
   FOR_EACH_KERNEL(MATCH)
   return nullptr;
 }

@@ -38,9 +38,8 @@ INLINE void prefetch(Pointer pointer, int64_t index, int bytes_ahead = 0) {
 // The processor's own prefetcher stops at the end of each page.
 constexpr int kPrefetchBytes = 2048;
 
-INLINE Pack load(Pointer from, int64_t index) {
+INLINE Pack load_cached(Pointer from, int64_t index) {
   const char* bytes = address(from, index);
-  prefetch<false>(from, index, kPrefetchBytes);
   if (from.type == Type::float32) {
     RETURN_EACH(Pack, read_vector<Lanes>(bytes, i))
   } else if (from.type == Type::bfloat16) {
@@ -48,6 +47,11 @@ INLINE Pack load(Pointer from, int64_t index) {
   } else {
     RETURN_EACH(Pack, from_float16(read_vector<Halves>(bytes, i)))
   }
+}
+
+INLINE Pack load(Pointer from, int64_t index) {
+  prefetch<false>(from, index, kPrefetchBytes);
+  return load_cached(from, index);
 }
 
 INLINE void store(Pointer to, int64_t index, Pack values) {
