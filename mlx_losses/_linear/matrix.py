@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from .pace import MOST_STEPS, Pace, spans
-from .projection import Arrays, Backward, Chunk, Projection, pull_back
+from .projection import CPU_TOKENS, Arrays, Backward, Chunk, Projection, pull_back
 
 _GPU_TILES = 4
 _MOST_TILE_BYTES = 16 << 20
@@ -127,7 +127,7 @@ class Matrix(Projection):
         return (
             is_slow
             and self.tokens >= _FEWEST_TOKENS_TO_CONVERT
-            and self._tile_classes(min(self.tokens // 2, 512)) >= _FEWEST_TILE_CLASSES
+            and self._tile_classes(min(self.tokens // 2, CPU_TOKENS)) >= _FEWEST_TILE_CLASSES
             and mx.default_device() == mx.cpu
             and _has_fast_blas()
         )

@@ -12,7 +12,7 @@ from .pace import Pace
 Arrays: TypeAlias = list[mx.array]
 
 # Enough for a matmul to run at full speed.
-_CPU_TOKENS, _GPU_TOKENS = 512, 1024
+CPU_TOKENS, GPU_TOKENS = 512, 1024
 
 
 def pull_back(
@@ -98,7 +98,7 @@ class Projection:
         return size if saved > self._bytes_for_sums(wanted) else max(self.tokens, 1)
 
     def _fast_chunk_size(self, wanted: list[int]) -> int:
-        return _CPU_TOKENS if mx.default_device() == mx.cpu else _GPU_TOKENS
+        return CPU_TOKENS if mx.default_device() == mx.cpu else GPU_TOKENS
 
     def _bytes_for_sums(self, wanted: list[int]) -> int:
         """Beyond the gradients themselves: the sum, and a term on its way to float32."""
