@@ -51,14 +51,15 @@ def test_rows_long_enough_to_be_cut(back_end, smoothing):
     judge_cross_entropy(back_end, logits, mx.array([classes - 1, -1, 2**15]), smoothing)
 
 
-@pytest.mark.parametrize("classes", [3, 8, 10, 16, 17, 100, 256, 257])
+@pytest.mark.parametrize("classes", [3, 4, 5, 7, 8, 9, 15, 16, 17, 32, 33, 100, 256, 257])
 def test_many_short_rows(kernels, classes):
     """The CPU takes them in blocks, where one row must not spoil the next."""
     logits, targets = normal((70, classes)), labels((70,), classes + 2) - 1
     logits[5::7, 0] = mx.nan
     logits[3::11, -1] = -mx.inf
     judge_cross_entropy(kernels, logits, targets)
-    judge_cross_entropy(kernels, logits.astype(mx.bfloat16), targets, 0.1, z_loss=1, logit_scale=2)
+    for dtype in (mx.float32, mx.bfloat16):
+        judge_cross_entropy(kernels, logits.astype(dtype), targets, 0.1, z_loss=1, logit_scale=2)
 
 
 # The CPU has one kernel for short rows and one for long ones.

@@ -72,7 +72,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("classes", [7, 3001, 2**19 + 5])
+@pytest.mark.parametrize("classes", [7, 19, 3001, 2**19 + 5])
 @pytest.mark.parametrize("name", LOSSES)
 def test_donated_operands_give_the_same_bits(kernels, name, classes):
     space, loss, wanted = LOSSES[name]

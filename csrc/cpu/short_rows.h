@@ -22,25 +22,35 @@ class ShortRows {
 
   // At most kPackSize rows.
   void run(int64_t first, int rows) {
-    const Step all{0, kPackSize, rows * classes_};
-    Step step = all;
-    for (; step.more(); step.next()) {
-      put_pack(
-          flat_ + step.start,
-          step.read(buffers_.inputs, first * classes_, true, 0.0f));
-    }
-    put(flat_ + step.start, splat(0.0f)); // The last row's overhang.
+    const int64_t origin = first * classes_;
+    const Step all{0, kPackSize, rows * classes_}, each{0, kPackSize, rows};
+    // Shorter rows' vectors run into the next row, which may be another
+    // thread's.
+    const bool is_direct =
+        buffers_.inputs.type == Type::float32 && classes_ >= kLanes;
+    auto floats = [&](Pointer array) {
+      return is_direct ? static_cast<float*>(array.data) + origin : staged_;
+    };
 
-    subtract_peaks(first, rows);
-    add_exps(first, rows);
-    const Step each{0, kPackSize, rows};
-    each.write(buffers_.loss, first, true, losses());
-    if (params_.inputs_grad) {
-      scale_exps(rows, each.read(buffers_.cotangent, first, true, 0.0f));
-      for (step = all; step.more(); step.next()) {
-        const Pack grad = get_pack(flat_ + step.start);
-        step.write(buffers_.inputs_grad, first * classes_, true, grad);
+    if (!is_direct) {
+      Step step = all;
+      for (; step.more(); step.next()) {
+        put_pack(
+            staged_ + step.start, step.read(buffers_.inputs, origin, true, 0));
       }
+      put(staged_ + step.start, splat(0.0f));
+    }
+    subtract_peaks(floats(buffers_.inputs), first, rows);
+    add_exps(origin, rows);
+    each.write(buffers_.loss, first, true, losses());
+    if (!params_.inputs_grad) {
+      return;
+    }
+    const Pack cotangent = each.read(buffers_.cotangent, first, true, 0.0f);
+    scale_exps(floats(buffers_.inputs_grad), rows, cotangent);
+    for (Step step = all; !is_direct && step.more(); step.next()) {
+      const Pack grad = get_pack(staged_ + step.start);
+      step.write(buffers_.inputs_grad, origin, true, grad);
     }
   }
 
@@ -51,11 +61,10 @@ class ShortRows {
   const Scaling scaling_;
   const float share_;
 
-  // The logits, and later their gradient.
-  float flat_[kPackSize * kLongestShortRow + kLanes];
-  // In whole vectors: offsets from the peak, then their exps. A row's padding
-  // and its label count as masked.
-  float padded_[kPackSize * kLongestShortRow + kPackSize];
+  // The logits in float32, and later their gradient.
+  float staged_[kPackSize * kLongestShortRow + kLanes];
+  // Offsets from the peak, then their exps. A row's label counts as masked.
+  alignas(Lanes) float exps_[kPackSize * kLongestShortRow + kPackSize];
 
   // One of each per row.
   int label_[kPackSize];
@@ -65,8 +74,20 @@ class ShortRows {
   float smoothed_[kPackSize] = {};
   float others_[kPackSize] = {}; // The sum of exps, without the label's.
 
-  INLINE int vectors() const {
-    return kVectors ? kVectors : (classes_ + kLanes - 1) / kLanes;
+  // A row is whole vectors up to here, and then a tail.
+  INLINE int body() const {
+    return (kVectors ? kVectors - 1 : (classes_ - 1) / kLanes) * kLanes;
+  }
+
+  // It ends with its row, and so overlaps the body, unless there is none.
+  INLINE int tail() const {
+    return body() ? classes_ - kLanes : 0;
+  }
+
+  // The tail's lanes that are neither in the body nor in the next row.
+  INLINE LaneMask in_tail() const {
+    const Lanes numbers = lane_numbers() + float(tail());
+    return both(float(body()) <= numbers, numbers < float(classes_));
   }
 
   static INLINE Lanes get(const float* from) {
@@ -77,27 +98,27 @@ class ShortRows {
     write_vector(to, 0, vector);
   }
 
-  INLINE void subtract_peaks(int64_t first, int rows) {
-    const int last = (vectors() - 1) * kLanes;
-    const LaneMask in_row = lane_numbers() < float(classes_ - last);
+  INLINE void subtract_peaks(const float* logits, int64_t first, int rows) {
+    const int body = this->body(), tail = this->tail();
+    const LaneMask in_tail = this->in_tail();
     for (int row = 0; row < rows; ++row) {
-      const float* x = flat_ + row * classes_;
-      float* offsets = padded_ + row * vectors() * kLanes;
-      const Lanes tail = where(in_row, get(x + last), splat(-kInfinity));
-      Lanes top = tail;
-      for (int i = 0; i < last; i += kLanes) {
+      const float* x = logits + row * classes_;
+      float* offsets = exps_ + row * classes_;
+      Lanes top = where(in_tail, get(x + tail), splat(-kInfinity));
+      for (int i = 0; i < body; i += kLanes) {
         top = max(top, get(x + i));
       }
       const float peak = peak_[row] = Team{}.max(top);
 
-      for (int i = 0; i < last; i += kLanes) {
+      for (int i = 0; i < body; i += kLanes) {
         put(offsets + i, get(x + i) - peak);
       }
-      put(offsets + last, tail - peak);
+      put(offsets + tail, get(x + tail) - peak);
       if (share_ > 0) {
-        Lanes smoothed = where(in_row, (tail - peak) * share_, splat(0.0f));
-        for (int i = 0; i < last; i += kLanes) {
-          smoothed += get(offsets + i) * share_;
+        Lanes smoothed =
+            where(in_tail, (get(x + tail) - peak) * share_, splat(0.0f));
+        for (int i = 0; i < body; i += kLanes) {
+          smoothed += (get(x + i) - peak) * share_;
         }
         smoothed_[row] = Team{}.sum(smoothed);
       }
@@ -111,19 +132,21 @@ class ShortRows {
     }
   }
 
-  INLINE void add_exps(int64_t first, int rows) {
-    const int size = rows * vectors() * kLanes;
-    put_pack(padded_ + size, filled(0.0f));
+  INLINE void add_exps(int64_t origin, int rows) {
+    const int size = rows * classes_, body = this->body(), tail = this->tail();
+    const LaneMask in_tail = this->in_tail();
+    put_pack(exps_ + size, filled(0.0f));
     for (int i = 0; i < size; i += kPackSize) {
-      put_pack(padded_ + i, scaling_.exp_of(get_pack(padded_ + i)));
-      // The copies in and out have no arithmetic to hide their waiting behind.
-      prefetch<false>(buffers_.inputs, (first + rows) * classes_ + i);
-      prefetch<true>(buffers_.inputs_grad, first * classes_ + i);
+      put_pack(exps_ + i, scaling_.exp_of(get_pack(exps_ + i)));
+      // The other stages have no arithmetic to hide their waiting behind.
+      prefetch<false>(buffers_.inputs, origin + size + i);
+      prefetch<true>(buffers_.inputs_grad, origin + i);
     }
     for (int row = 0; row < rows; ++row) {
-      Lanes sum{};
-      for (int i = 0; i < vectors(); ++i) {
-        sum += get(padded_ + (row * vectors() + i) * kLanes);
+      const float* exps = exps_ + row * classes_;
+      Lanes sum = where(in_tail, get(exps + tail), splat(0.0f));
+      for (int i = 0; i < body; i += kLanes) {
+        sum += get(exps + i);
       }
       others_[row] = Team{}.sum(sum);
     }
@@ -151,7 +174,7 @@ class ShortRows {
     return weigh(weight, loss);
   }
 
-  INLINE void scale_exps(int rows, Pack cotangent) {
+  INLINE void scale_exps(float* grads, int rows, Pack cotangent) {
     cotangent = cotangent * get_pack(weight_) * scaling_.gain;
     const float own_mass = (1.0f - params_.label_smoothing) + share_;
     const Pack pull = z_slope_ + share_ * (classes_ - 1);
@@ -161,15 +184,20 @@ class ShortRows {
     put_pack(shift, cotangent * share_);
     put_pack(own_grad, unit * (pull * own_ - own_mass * get_pack(others_)));
 
-    // A row's last vector runs into the next row, which is written after it.
+    // A tail may run into the next row, which is written after it.
+    const int body = this->body(), tail = this->tail();
     for (int row = 0; row < rows; ++row) {
-      float* grad = flat_ + row * classes_;
+      const float* exps = exps_ + row * classes_;
+      float* grad = grads + row * classes_;
       const bool ignored = weight_[row] == 0;
-      for (int i = 0; i < vectors(); ++i) {
-        const Lanes exps = get(padded_ + (row * vectors() + i) * kLanes);
-        put(grad + i * kLanes,
-            ignored ? splat(0.0f) : exps * scale[row] - shift[row]);
+      const float factor = scale[row], less = shift[row];
+      auto set = [&](int i) {
+        put(grad + i, ignored ? splat(0.0f) : get(exps + i) * factor - less);
+      };
+      for (int i = 0; i < body; i += kLanes) {
+        set(i);
       }
+      set(tail);
       grad[label_[row]] = ignored ? 0.0f : own_grad[row];
     }
   }
