@@ -58,6 +58,8 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
     assert [figures["loss"] for figures in report["results"]] == [c.name for c in cases.CASES]
     for figures in report["results"]:
         assert not figures["peers_failed"]
+        has_options = "smoothed" in figures["loss"] or "softcap" in figures["loss"]
+        assert (figures["without_options_ms"] is not None) == has_options
         if figures["stock_ms"] and figures["shape"][1] == 4000 and "wise" not in figures["loss"]:
             assert 0 <= figures["beyond_gradient"] < figures["stock_beyond_gradient"]
             assert max(figures["in_all_when_donated"], figures["alone_memory"]) < 0.1

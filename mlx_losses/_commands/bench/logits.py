@@ -31,6 +31,7 @@ class Figures:
     beyond_gradient: float
     in_all_when_donated: float
     alone_memory: float
+    without_options_ms: float | None = None
     stock_ms: float | None = None
     stock_alone_ms: float | None = None
     stock_beyond_gradient: float | None = None
@@ -114,16 +115,20 @@ def run(case: Case) -> Figures:
     ours: Loss = partial(case.ours, **case.keywords())
     _check(case, ours, x, t)
     step = _with_gradient(case, ours)
-    times = measure.median_seconds([partial(step, x, t), partial(ours, x, t), *_floors(case, x, t)])
-    time, alone, copy, *_ = (1e3 * seconds for seconds in times)
+    works = {"step": partial(step, x, t), "alone": partial(ours, x, t)}
+    if case.family == "cross_entropy" and case.options:
+        works["without options"] = partial(_with_gradient(case, case.ours), x, t)
+    times = [1e3 * s for s in measure.median_seconds([*works.values(), *_floors(case, x, t)])]
+    ms, floors = dict(zip(works, times, strict=False)), times[len(works) :]
     figures = Figures(
         case.name,
         case.shape,
         type_name(x),
-        time,
-        alone,
-        copy,
-        floor_ms=1e3 * times[-1],
+        ms["step"],
+        ms["alone"],
+        copy_ms=floors[0],
+        floor_ms=floors[-1],
+        without_options_ms=ms.get("without options"),
         beyond_gradient=measure.peak_bytes(step(x, t)) / x.nbytes - 1,
         in_all_when_donated=measure.peak_bytes(step(measure.unshared_copy(x), t)) / x.nbytes,
         alone_memory=measure.peak_bytes(ours(x, t)) / x.nbytes,

@@ -44,7 +44,8 @@ def logits_line(f: Figures) -> None:
         _ratio(f.stock_alone_ms, f.alone_ms),
         *map(_share, (f.alone_memory, f.stock_alone_memory)),
     )
-    for name, ms in f.peers_ms.items():
+    plain = {} if f.without_options_ms is None else {"without options": f.without_options_ms}
+    for name, ms in (plain | f.peers_ms).items():
         _line(f"    {name}", "", f"{ms:.2f}", f"{ms / f.floor_ms:.2f}", _ratio(ms, f.ms))
     _failures(f.peers_failed)
 
