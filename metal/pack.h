@@ -19,20 +19,23 @@ struct Mask {
   EACH(i) result.at[i] = expression;    \
   return result;
 
-INLINE Pack repeat(Lanes x){RETURN_EACH(Pack, x)}
+INLINE Pack repeat(Lanes x) {
+  RETURN_EACH(Pack, x)
+}
 
 INLINE Pack filled(float x) {
   return repeat(splat(x));
 }
 
-#define PACK_OPERATOR(Result, op)                                            \
-  INLINE Result operator op(                                                 \
-      Pack a, Pack b){RETURN_EACH(Result, a.at[i] op b.at[i])} INLINE Result \
-  operator op(Pack a, float b) {                                             \
-    return a op filled(b);                                                   \
-  }                                                                          \
-  INLINE Result operator op(float a, Pack b) {                               \
-    return filled(a) op b;                                                   \
+#define PACK_OPERATOR(Result, op)              \
+  INLINE Result operator op(Pack a, Pack b) {  \
+    RETURN_EACH(Result, a.at[i] op b.at[i])    \
+  }                                            \
+  INLINE Result operator op(Pack a, float b) { \
+    return a op filled(b);                     \
+  }                                            \
+  INLINE Result operator op(float a, Pack b) { \
+    return filled(a) op b;                     \
   }
 
 PACK_OPERATOR(Pack, +)
@@ -42,9 +45,13 @@ PACK_OPERATOR(Pack, /)
 PACK_OPERATOR(Mask, <)
 PACK_OPERATOR(Mask, ==)
 
-INLINE Pack operator-(Pack x){RETURN_EACH(Pack, -x.at[i])}
+INLINE Pack operator-(Pack x) {
+  RETURN_EACH(Pack, -x.at[i])
+}
 
-INLINE Pack abs(Pack x){RETURN_EACH(Pack, abs(x.at[i]))}
+INLINE Pack abs(Pack x) {
+  RETURN_EACH(Pack, abs(x.at[i]))
+}
 
 INLINE Pack exp(Pack x) {
   exp_in_place(x.at);
@@ -57,10 +64,13 @@ INLINE Pack exp2(Pack x) {
   return x;
 }
 
-INLINE Pack log(Pack x){RETURN_EACH(Pack, log(x.at[i]))}
+INLINE Pack log(Pack x) {
+  RETURN_EACH(Pack, log(x.at[i]))
+}
 
-INLINE Pack where(Mask mask, Pack yes, Pack no){
-    RETURN_EACH(Pack, where(mask.at[i], yes.at[i], no.at[i]))}
+INLINE Pack where(Mask mask, Pack yes, Pack no) {
+  RETURN_EACH(Pack, where(mask.at[i], yes.at[i], no.at[i]))
+}
 
 INLINE Pack where(Mask mask, Pack yes, float no) {
   return where(mask, yes, filled(no));
@@ -71,12 +81,14 @@ INLINE Pack where(Mask mask, float yes, Pack no) {
 }
 
 // GCC would copy the operands of `?:` through memory, in pieces.
-INLINE Pack either(bool first, Pack a, Pack b){
-    RETURN_EACH(Pack, first ? a.at[i] : b.at[i])}
+INLINE Pack either(bool first, Pack a, Pack b) {
+  RETURN_EACH(Pack, first ? a.at[i] : b.at[i])
+}
 
 // 0, 1, 2, ... kPackSize - 1.
-INLINE Pack
-    slot_numbers(){RETURN_EACH(Pack, lane_numbers() + float(i * kLanes))}
+INLINE Pack slot_numbers() {
+  RETURN_EACH(Pack, lane_numbers() + float(i * kLanes))
+}
 
 INLINE bool any(Mask mask) {
   bool found = false;

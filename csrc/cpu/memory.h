@@ -83,8 +83,9 @@ INLINE void copy_tail(void* to, const void* from, int bytes) {
 
 // Packs in float arrays of our own. Vector by vector, since GCC copies a whole
 // struct in small pieces, which then stall the loads.
-INLINE Pack get_pack(const float* from){
-    RETURN_EACH(Pack, read_vector<Lanes>(from, i))}
+INLINE Pack get_pack(const float* from) {
+  RETURN_EACH(Pack, read_vector<Lanes>(from, i))
+}
 
 INLINE void put_pack(float* to, Pack values) {
   EACH(i) write_vector(to, i, values.at[i]);
