@@ -31,11 +31,13 @@ void bind_losses(nb::module_& m) {
       .value("logits", kLogits)
       .value("log_probs", kLogProbs)
       .value("probs", kProbs);
-  nb::class_<Side>(m, "Side").def(
-      nb::init<Space, double, double>(),
-      "space"_a = kLogits,
-      "scale"_a = 1.0,
-      "cap"_a = 0.0);
+  nb::class_<Side>(m, "Side")
+      .def(
+          nb::init<Space, double, double>(),
+          "space"_a = kLogits,
+          "scale"_a = 1.0,
+          "cap"_a = 0.0)
+      .def_prop_ro("gain", &Side::gain);
   nb::class_<Options>(m, "Options")
       .def(
           nb::init<int, Side, Side, double, double, double, double, int>(),

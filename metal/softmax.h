@@ -53,7 +53,7 @@ struct Softmax {
 };
 
 // Finds a Softmax in one sweep, each lane with a peak of its own.
-template <bool kWithMoment = false>
+template <bool kWithMoment>
 struct SoftmaxSum {
   using Total = Softmax;
 

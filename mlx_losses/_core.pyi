@@ -10,6 +10,8 @@ class Space(enum.Enum):
 
 class Side:
     def __init__(self, space: Space = ..., scale: float = 1.0, cap: float = 0.0) -> None: ...
+    @property
+    def gain(self) -> float: ...
 
 class Options:
     def __init__(

@@ -49,15 +49,14 @@ class Shards:
             own = mx.where(labels < first, PAST_EVERY_CLASS, labels - first)
             operands = [logits, mx.where(labels < 0, labels, own)]
             operands += [weights[first : first + self.own_classes] for weights in class_weights]
-            options = _core.Options(
-                inputs=scaling.side(), label_smoothing=smoothing, slices=self.group.size()
-            )
+            side, slices = scaling.side(), self.group.size()
+            options = _core.Options(inputs=side, label_smoothing=smoothing, slices=slices)
             results = call.apply("cross_entropy_slice", operands, options)
             every = mx.moveaxis(mx.distributed.all_gather(results[None], group=self.group), 0, -2)
             losses, log_sums, peaks, masses = split_columns(call, every)
 
             # Each slice's logsumexp, less an offset that could cost it its digits.
-            peaks, gain = mx.stop_gradient(peaks), scaling.cap or scaling.scale
+            peaks, gain = mx.stop_gradient(peaks), side.gain
             top = peaks.max(-1, keepdims=True) if peaks.size else peaks[..., :1]
             scores = (peaks - top) * gain + log_sums
             pair = [scores, mx.stop_gradient(masses)]

@@ -117,6 +117,7 @@ def run(case: Case) -> Figures:
     if case.distills:
         teacher, targets = mx.contiguous(weight[::-1]), -hidden
     operands, trained = [hidden, weight, targets], 2 if case.head == "trained" else 1
+    gradient_bytes = sum(x.nbytes for x in operands[:trained])
     mx.eval(operands, head.parameters(), teacher)
 
     figures = Figures(case.name, case.shape, type_name(hidden), tokens * classes * case.dtype.size)
@@ -128,7 +129,7 @@ def run(case: Case) -> Figures:
             mx.compile(step) if mx.default_device() == mx.gpu else step, *operands
         )
         peak = measure.peak_bytes(result := works[name]())
-        figures.extra_bytes[name] = peak - sum(x.nbytes for x in operands[:trained])
+        figures.extra_bytes[name] = peak - gradient_bytes
         losses[name] = result[0].item()
         del result
     if not abs(losses[OURS] - losses.get(WHOLE, losses[OURS])) <= 1e-3 * losses[OURS]:
@@ -146,6 +147,5 @@ def run(case: Case) -> Figures:
     if not case.distills and case.head != "4-bit":
         for name, peer in peers.linear_in_torch(operands, trained):
             if peers.time(name, peer, losses[OURS], figures.ms, figures.peers_failed):
-                gradients = sum(x.nbytes for x in operands[:trained])
-                figures.extra_bytes[name] = peers.peak_bytes(peer) - gradients
+                figures.extra_bytes[name] = peers.peak_bytes(peer) - gradient_bytes
     return figures
