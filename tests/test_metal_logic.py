@@ -68,6 +68,13 @@ def test_operands_that_start_unaligned(dtype):
     assert all(mx.allclose(a, b, rtol=1e-2) for a, b in zip(emulated, losses(), strict=True))
 
 
+def test_one_row_binds_no_buffer_that_is_too_short():
+    with emulator.running(emulator.gpu()):
+        assert ml.cross_entropy(mx.zeros((1, 1), mx.float16), [0]).tolist() == [0]
+        assert ml.kl_div(*[mx.zeros((1, 1), mx.float16)] * 2).tolist() == [0]
+    assert _core.take_kernel_counts()[0] == 2
+
+
 def test_more_threadgroups_than_one_row_of_the_grid_holds():
     rows = 32 * (2**16 + 2) - 5
     logits, targets = normal((rows, 2)), labels((rows,), 2)

@@ -7,9 +7,10 @@
 #include "csrc/plan.h"
 #include "mlx/fast.h"
 #include "mlx/primitives.h"
+#include "mlx/version.h"
 
-// Weak, because only the CUDA build has them. MLX's own declaration would need
-// the toolkit's headers.
+// Weak, because only the CUDA build has them, and the methods only from 0.32.4
+// on. MLX's own declaration would need the toolkit's headers.
 namespace mlx::core::cu {
 
 class CommandEncoder {
@@ -17,6 +18,7 @@ class CommandEncoder {
   [[gnu::weak, gnu::visibility("default")]] void set_output_array(const array&);
   [[gnu::weak, gnu::visibility("default")]] void add_completed_handler(
       std::function<void()>);
+  [[gnu::weak, gnu::visibility("default")]] void commit();
 };
 
 [[gnu::weak,
@@ -26,6 +28,19 @@ class CommandEncoder {
 
 namespace mlx_losses::gpu {
 namespace {
+
+mx::cu::CommandEncoder& encoder_of(mx::Stream stream) {
+  // MLX exports all of the methods or none. Volatile, or GCC would take it that
+  // a method's address is never null.
+  const volatile auto method = &mx::cu::CommandEncoder::commit;
+  if (!method) {
+    throw std::runtime_error(
+        std::string("[mlx_losses] MLX ") + mx::version() +
+        " does not export its CUDA command encoder. Install MLX 0.32.4 or "
+        "later, and run `python -m mlx_losses rebuild`.");
+  }
+  return mx::cu::get_command_encoder(stream);
+}
 
 // Runs a kernel that `fast::cuda_kernel` made, and returns its output bytes.
 mx::array run_now(
@@ -77,6 +92,7 @@ mx::array as_bytes(const Params& params) {
 } // namespace
 
 void launch(Launch launch, mx::Stream stream) {
+  auto& encoder = encoder_of(stream);
   const Variant variant = Variant::of(launch);
   Params& params = launch.params;
   const Grid grid =
@@ -97,7 +113,6 @@ void launch(Launch launch, mx::Stream stream) {
     }
   }
 
-  auto& encoder = mx::cu::get_command_encoder(stream);
   for (; params.stage < params.stages; ++params.stage) {
     const mx::array scalars = as_bytes(params);
     std::vector<mx::array> arguments;
@@ -117,7 +132,11 @@ void launch(Launch launch, mx::Stream stream) {
 }
 
 void when_done(mx::Stream stream, std::function<void()> task) {
-  mx::cu::get_command_encoder(stream).add_completed_handler(std::move(task));
+  auto& encoder = encoder_of(stream);
+  // A commit adds the handler that frees the work's operands. It must run
+  // before ours, or the next chunk would be allocated beside the last.
+  encoder.commit();
+  encoder.add_completed_handler(std::move(task));
 }
 
 } // namespace mlx_losses::gpu

@@ -28,14 +28,19 @@ void launch(Launch launch, mx::Stream stream) {
     launch.allocate(slot);
   }
 
+  // Metal wants every argument bound, even if unused, to a buffer that holds at
+  // least one of its elements. The widest are labels, if there are any.
+  const mx::array& stand_in =
+      *launch.arrays[launch.target_type == mx::int64 ? kTargets : kLoss];
+
   auto& encoder = mx::metal::get_command_encoder(stream);
   encoder.set_compute_pipeline_state(pipeline);
   for (; params.stage < params.stages; ++params.stage) {
     // Binding is also how MLX learns that a stage must wait for the last one.
     for (int slot = 0; slot < kSlots; ++slot) {
       auto& array = launch.arrays[slot];
-      if (!array) { // Metal wants every argument bound, even if unused.
-        encoder.set_input_array(*launch.arrays[kLoss], slot);
+      if (!array) {
+        encoder.set_input_array(stand_in, slot);
       } else if (is_written(slot)) {
         encoder.set_output_array(*array, slot);
       } else {

@@ -14,12 +14,13 @@ using loss_bfloat16 = bfloat;
 static constant constexpr float kInfinity = INFINITY;
 static constant constexpr float kNaN = NAN;
 
+// From macOS 15 on, a function without `precise` may assume finite arguments.
 INLINE float abs(float x) {
-  return metal::abs(x);
+  return metal::precise::fabs(x);
 }
 
 INLINE float max(float a, float b) {
-  return metal::max(a, b);
+  return metal::precise::fmax(a, b);
 }
 
 INLINE float exp(float x) {

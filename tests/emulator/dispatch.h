@@ -49,25 +49,28 @@ struct Arguments {
   // Converts to whichever pointer the kernel declares.
   struct Pointer {
     void* address;
+    size_t size;
 
     template <typename T>
     operator T*() const {
+      // As Metal's validation layer does, even for an unused argument.
+      require(size >= sizeof(T), "a buffer is shorter than one element");
       return static_cast<T*>(address);
     }
   };
 
   Pointer buffer(int index) const {
     require(dispatch.block_at[index] >= 0, "a buffer is not bound");
-    return {data[dispatch.block_at[index]]};
+    const int block = dispatch.block_at[index];
+    return {data[block], dispatch.blocks[block].size};
   }
 
   template <typename T>
   const T& bytes(int index) const {
-    const T* value = buffer(index);
+    const Pointer value = buffer(index);
     require(
-        dispatch.blocks[dispatch.block_at[index]].size == sizeof(T),
-        "host and kernel disagree on a struct's size");
-    return *value;
+        value.size == sizeof(T), "host and kernel disagree on a struct's size");
+    return *static_cast<const T*>(value);
   }
 };
 

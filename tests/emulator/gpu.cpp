@@ -23,7 +23,7 @@ static std::vector<float> sized_by_launcher;
 
 Arguments::Pointer threadgroup_argument() {
   require(!sized_by_launcher.empty(), "threadgroup memory is not bound");
-  return {sized_by_launcher.data()};
+  return {sized_by_launcher.data(), sizeof(float) * sized_by_launcher.size()};
 }
 
 float* threadgroup_floats(size_t count) {
