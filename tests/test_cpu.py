@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from conftest import KERNELS
+from conftest import HAS_GPU, KERNELS
 from judge import judge_cross_entropy, judge_kl_div, labels, normal, pair
 from toolchain import run
 
@@ -67,6 +67,25 @@ def test_thread_setting():
     assert threads_started("5") == 4
     ranges_of_rows = 77
     assert threads_started("") == min(len(os.sched_getaffinity(0)), ranges_of_rows) - 1
+
+
+@pytest.mark.skipif(HAS_GPU, reason="neither Metal nor CUDA survives a fork")
+def test_a_forked_child_works_on_a_new_stream(tmp_path):
+    script = """
+import os, signal, mlx.core as mx, mlx_losses as ml
+def losses():
+    x, y = mx.ones((256, 8000)), mx.arange(256)
+    return ml.cross_entropy(x, y).tolist(), ml.linear_cross_entropy(x[:, :4], x[:, :4], y).tolist()
+want = losses()
+mx.synchronize()
+if not (child := os.fork()):
+    signal.alarm(60)
+    mx.set_default_stream(mx.new_stream(mx.cpu))
+    os._exit(losses() != want)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    environment = {**os.environ, "MLX_LOSSES_THREADS": "2"}
+    assert run(sys.executable, "-c", script, cwd=tmp_path, env=environment) == "0\n"
 
 
 @pytest.mark.parametrize("setting", ["0", "-1", "two"])

@@ -1,5 +1,7 @@
 #include "csrc/cpu/threads.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -10,18 +12,29 @@ namespace {
 
 std::atomic<int> thread_count = 1;
 
-// Grows on demand. It is never destroyed: MLX's streams may still be running
-// kernels while the process exits.
-std::future<void> start_helper(int number, const std::function<void()>& task) {
-  static auto& mutex = *new std::mutex;
-  static auto& pool = *new ThreadPool(0);
-  static int size = 0;
-  std::lock_guard lock(mutex);
-  if (number > size) {
-    pool.resize(size = number);
+// Threads that are started on demand.
+class Helpers {
+ public:
+  std::future<void> start(int number, const std::function<void()>& task) {
+    std::lock_guard lock(mutex_);
+    if (number > size_) {
+      pool_.resize(size_ = number);
+    }
+    return pool_.enqueue(task);
   }
-  return pool.enqueue(task);
-}
+
+ private:
+  std::mutex mutex_;
+  ThreadPool pool_{0};
+  int size_ = 0;
+};
+
+// Never destroyed: MLX's streams may still be running kernels while the process
+// exits. A forked child has none of its parent's threads, so it starts anew.
+Helpers* helpers = [] {
+  pthread_atfork(nullptr, nullptr, [] { helpers = new Helpers; });
+  return new Helpers;
+}();
 
 } // namespace
 
@@ -40,12 +53,12 @@ void parallel_for(
       work(first, std::min(first + grain, count));
     }
   };
-  std::vector<std::future<void>> helpers;
+  std::vector<std::future<void>> started;
   for (int i = 1; i < thread_count && i * grain < count; ++i) {
-    helpers.push_back(start_helper(i, claim_ranges));
+    started.push_back(helpers->start(i, claim_ranges));
   }
   claim_ranges();
-  for (auto& helper : helpers) {
+  for (auto& helper : started) {
     helper.wait();
   }
 }
