@@ -39,6 +39,7 @@ nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/plan.cpp
   csrc/primitive.cpp
   csrc/reduction.cpp
+  csrc/scheduler.cpp
   csrc/transforms.cpp
   csrc/twins.cpp
   csrc/two_pass.cpp

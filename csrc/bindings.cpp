@@ -65,6 +65,7 @@ void bind_losses(nb::module_& m) {
 
 void bind_chunking(nb::module_& m) {
   m.def("after", after);
+  m.def("refuse_vmap", refuse_vmap);
   // Python's `x[...] = value` would add ops to the graph.
   m.def("rebind", [](array& x, const array& value) {
     x.overwrite_descriptor(value);
@@ -81,6 +82,15 @@ void bind_chunking(nb::module_& m) {
 
 // What the tests and the commands need to see of the inside.
 void bind_inspection(nb::module_& m) {
+  // False if the two modules' nanobinds do not share their types.
+  m.def("is_dtype", [](nb::handle x) { return nb::isinstance<mx::Dtype>(x); });
+  m.def("kernels_under", [](const array& result) {
+    std::vector<std::tuple<gpu::Variant, int64_t>> kernels;
+    for (const Launch& launch : launches_under(result)) {
+      kernels.emplace_back(gpu::Variant::of(launch), launch.params.classes);
+    }
+    return kernels;
+  });
   m.def("take_kernel_counts", [] {
     const KernelCounts counts = take_kernel_counts();
     return std::tuple{counts.loss_only, counts.with_gradients, counts.in_place};

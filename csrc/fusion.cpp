@@ -3,6 +3,7 @@
 #include <string_view>
 #include <unordered_set>
 
+#include "csrc/ownership.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
 
@@ -118,8 +119,9 @@ bool is_donatable(const Arrays& operands, int operand, Arrays& outputs) {
     }
   };
   set_other_lists(operands.back());
-  const bool donatable =
-      operands[operand].size() > 0 && operands[operand].is_donatable();
+  // Before 0.32.4, MLX would donate borrowed memory too.
+  const bool donatable = operands[operand].size() > 0 &&
+      operands[operand].is_donatable() && owns_memory(operands[operand]);
   set_other_lists(operands[operand]);
   return donatable;
 }

@@ -1,31 +1,16 @@
 #include "csrc/pacing.h"
 
 #include "csrc/arrays.h"
-#include "csrc/launch.h"
+#include "csrc/scheduler.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
-#include "mlx/scheduler.h"
 
 namespace mlx_losses {
 namespace {
 
-// Waiting inside `eval` would commit a command buffer that MLX still uses. But
-// after each op, if over 10 tasks are unfinished, MLX itself commits its work
-// and waits for one. So a node claims that many tasks until the device gets to
-// it, and a few idle nodes let MLX wait out the real tasks ahead of it.
-constexpr int kClaimedTasks = 11;
+// MLX waits for one task after each node. These let it wait out the real tasks
+// that are ahead of the hold.
 constexpr int kIdleNodes = 6;
-
-void hold_until_done(mx::Stream stream) {
-  for (int i = 0; i < kClaimedTasks; ++i) {
-    mx::scheduler::notify_new_task(stream);
-  }
-  when_done(stream, [stream] {
-    for (int i = 0; i < kClaimedTasks; ++i) {
-      mx::scheduler::notify_task_completion(stream);
-    }
-  });
-}
 
 // The identity of its first input. `mx::depends` has no vmap or jvp.
 class After : public mx::UnaryPrimitive {
@@ -46,9 +31,10 @@ class After : public mx::UnaryPrimitive {
   void eval_cpu(const Arrays& inputs, mx::array& output) override {
     output.copy_shared_buffer(inputs[0]);
     if (inputs.size() > 1) {
-      hold_until_done(stream());
-      // MLX would keep them until this node has run, and a running sum that
-      // anything keeps is copied instead of updated.
+      // MLX keeps an op's result alive only through what consumes it, which may
+      // be this node alone. It would keep these past the hold's end, and a
+      // running sum that anything keeps is copied instead of updated.
+      hold_until_done(stream(), std::span(inputs).subspan(1));
       output.inputs().erase(output.inputs().begin() + 1, output.inputs().end());
     }
   }
@@ -85,7 +71,28 @@ class After : public mx::UnaryPrimitive {
   }
 };
 
+class Unmappable : public After {
+ public:
+  Unmappable(mx::Stream stream, std::string message)
+      : After(stream), message_(std::move(message)) {}
+
+  std::pair<Arrays, std::vector<int>> vmap(
+      const Arrays&,
+      const std::vector<int>&) override {
+    throw std::invalid_argument(message_);
+  }
+
+ private:
+  std::string message_;
+};
+
 } // namespace
+
+mx::array
+refuse_vmap(const mx::array& x, std::string message, mx::Stream stream) {
+  auto primitive = std::make_shared<Unmappable>(stream, std::move(message));
+  return mx::array(x.shape(), x.dtype(), primitive, {x});
+}
 
 mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream) {
   const int idle_nodes = earlier.empty() ? 0 : kIdleNodes;

@@ -12,4 +12,8 @@ namespace mlx_losses {
 // when `earlier` is, and what needs it is queued only once they have run.
 mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream);
 
+// `x`, for a step that vmap cannot map. If it tries, it fails with `message`.
+mx::array
+refuse_vmap(const mx::array& x, std::string message, mx::Stream stream);
+
 } // namespace mlx_losses

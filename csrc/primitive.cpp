@@ -5,8 +5,10 @@
 
 #include <atomic>
 #include <sstream>
+#include <unordered_set>
 
 #include "csrc/fusion.h"
+#include "csrc/ownership.h"
 #include "csrc/plan.h"
 #include "mlx/ops.h"
 #include "mlx/utils.h"
@@ -39,11 +41,20 @@ Params plan(const Loss& loss, const mx::array& inputs, int64_t results) {
 
 // MLX's own buffers are aligned; a borrowed one may start anywhere.
 bool is_aligned(const mx::array& array) {
-  return array.size() == 0 ||
-      (array.offset() % 16 == 0 && array.data_shared_ptr()->is_owned());
+  return array.size() == 0 || (array.offset() % 16 == 0 && owns_memory(array));
 }
 
 } // namespace
+
+Launch FusedLoss::describe(const Arrays& operands, const mx::array& loss)
+    const {
+  return {
+      loss_.name,
+      operands[kInputs].dtype(),
+      operands[kTargets].dtype(),
+      plan(loss_, operands[kInputs], loss.size()),
+      {}};
+}
 
 std::optional<Launch> FusedLoss::prepare(
     const Arrays& operands,
@@ -57,12 +68,7 @@ std::optional<Launch> FusedLoss::prepare(
     return std::nullopt;
   }
 
-  Launch launch{
-      loss_.name,
-      operands[kInputs].dtype(),
-      operands[kTargets].dtype(),
-      plan(loss_, operands[kInputs], outputs[0].size()),
-      {}};
+  Launch launch = describe(operands, outputs[0]);
   Params& params = launch.params;
   params.aligned = std::all_of(operands.begin(), operands.end(), is_aligned);
   for (size_t i = 0; i < wanted_.size(); ++i) {
@@ -153,6 +159,24 @@ void FusedLoss::eval_cpu(const Arrays& operands, Arrays& outputs) {
 // `run` picks the back end by the stream.
 void FusedLoss::eval_gpu(const Arrays& operands, Arrays& outputs) {
   eval_cpu(operands, outputs);
+}
+
+std::vector<Launch> launches_under(const mx::array& result) {
+  std::vector<Launch> launches;
+  std::unordered_set<std::uintptr_t> seen;
+  for (Arrays pending{result}; !pending.empty();) {
+    const mx::array node = pending.back();
+    pending.pop_back();
+    if (!node.has_primitive() || !seen.insert(node.id()).second) {
+      continue;
+    }
+    pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+    const auto* fused = dynamic_cast<const FusedLoss*>(&node.primitive());
+    if (const mx::array loss = node.outputs()[0]; fused && loss.size() > 0) {
+      launches.push_back(fused->describe(node.inputs(), loss));
+    }
+  }
+  return launches;
 }
 
 KernelCounts take_kernel_counts() {

@@ -45,6 +45,9 @@ class FusedLoss : public mx::Primitive {
 
   std::vector<mx::Shape> output_shapes(const Arrays& operands) override;
 
+  // The kernel, its types and its shape, for a loss that is not empty.
+  Launch describe(const Arrays& operands, const mx::array& loss) const;
+
   const char* name() const override {
     return "FusedLoss";
   }
@@ -72,6 +75,9 @@ class FusedLoss : public mx::Primitive {
       std::vector<int> argnums,
       const Arrays& outputs);
 };
+
+// Describes each launch that evaluating `result` would make.
+std::vector<Launch> launches_under(const mx::array& result);
 
 // How many kernels have run since the last call, for tests and the benchmark.
 struct KernelCounts {

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "csrc/formulas/plain.h"
-#include "mlx/backend/cpu/encoder.h"
+#include "csrc/launch.h"
 #include "mlx/primitives.h"
 #include "mlx/transforms.h"
 
@@ -61,7 +61,8 @@ class BatchSum : public mx::UnaryPrimitive {
   void eval_cpu(const Arrays& inputs, mx::array& output) override {
     const mx::array& x = inputs[0];
     output.set_data(mx::allocator::malloc(output.nbytes()));
-    mx::cpu::get_command_encoder(stream()).dispatch(
+    cpu::when_done(
+        stream(),
         [result = output.data<float>(),
          data = x.size() ? x.data<void>() : nullptr,
          size = x.size(),

@@ -63,12 +63,16 @@ class TwoPass : public mx::UnaryPrimitive {
   std::pair<Arrays, std::vector<int>> vmap(
       const Arrays& inputs,
       const std::vector<int>& axes) override {
+    const int slices = batch_size(inputs, axes);
+    if (slices == 0) {
+      return {{batch_first(inputs.back(), axes.back(), 0, stream())}, {0}};
+    }
     Arrays values;
-    for (int slice = 0; slice < batch_size(inputs, axes); ++slice) {
+    for (int slice = 0; slice < slices; ++slice) {
       Arrays own = inputs;
       for (size_t i = 0; i < own.size(); ++i) {
         if (axes[i] >= 0) {
-          own[i] = mx::take(own[i], slice, axes[i], stream());
+          own[i] = take_slice(own[i], slice, axes[i]);
         }
       }
       values.push_back(make(passes_, std::move(own), stream()));
@@ -87,6 +91,16 @@ class TwoPass : public mx::UnaryPrimitive {
 
  private:
   Passes passes_;
+
+  // `mx::take` refuses an empty array.
+  mx::array take_slice(const mx::array& array, int slice, int axis) {
+    if (array.size() > 0) {
+      return mx::take(array, slice, axis, stream());
+    }
+    mx::Shape shape = array.shape();
+    shape.erase(shape.begin() + axis);
+    return mx::reshape(array, shape, stream());
+  }
 
   static Arrays operands_of(const Arrays& inputs) {
     return {inputs.begin(), inputs.end() - 1};

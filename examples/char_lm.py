@@ -1,6 +1,8 @@
 """Train a small character model with a fused cross-entropy, and print a sample of its writing."""
 
+import io
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -94,6 +96,8 @@ def main() -> None:
     if arguments.linear and arguments.loss == "stock":
         parser.error("--linear has no counterpart in --loss stock")
     mx.random.seed(arguments.seed)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack the text's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     text = read_text(arguments.text) if arguments.text else "\n".join(topics.values())
     alphabet = sorted(set(text))

@@ -1,5 +1,6 @@
 import ctypes
 import ctypes.util
+import os
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 # As the manual advises on Linux. It must come before MLX.
 if OPENBLAS := sys.platform == "linux" and ctypes.util.find_library("openblas"):
     ctypes.CDLL(OPENBLAS, ctypes.RTLD_GLOBAL)
+# An M5 and CUDA would multiply float32 with fewer digits than the tests ask for.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 import emulator
 import hypothesis
@@ -15,6 +18,7 @@ import pytest
 from toolchain import set_fusion
 
 from mlx_losses import _core
+from mlx_losses._linear import matrix
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,6 +30,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# The environment of a child process that multiplies large matrices.
+FAST_MATMUL = os.environ | ({"LD_PRELOAD": OPENBLAS} if OPENBLAS else {})
 HAS_GPU = mx.default_device() == mx.gpu
 DEVICES = ["cpu", *(["gpu"] if HAS_GPU else [])]
 # A Mac has the real things.
@@ -100,6 +106,15 @@ def device_or_reference(request, monkeypatch):
 @pytest.fixture
 def cpu():
     mx.set_default_device(mx.cpu)
+
+
+@pytest.fixture
+def converting(cpu, monkeypatch):
+    """In three tiles, although the tests' heads are too small to gain by it."""
+    monkeypatch.setattr(matrix, "_has_fast_blas", lambda: True)
+    monkeypatch.setattr(matrix, "_FEWEST_TOKENS_TO_CONVERT", 1)
+    monkeypatch.setattr(matrix, "_FEWEST_TILE_CLASSES", 1)
+    monkeypatch.setattr(matrix.Matrix, "_tile_classes", lambda *_: 40)
 
 
 @pytest.fixture

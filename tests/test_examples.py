@@ -10,18 +10,16 @@ import char_lm
 import mnist_data
 import numpy as np
 import pytest
-from conftest import OPENBLAS
+from conftest import FAST_MATMUL
 from toolchain import ROOT, lacks, run
 
 TEXT = "Grüße, 世界 \N{GRINNING FACE}\nsecond line\n" * 60
 PNG = b"\x89PNG"
 
 
-def example(name, folder, *arguments):
-    fast = {"LD_PRELOAD": OPENBLAS} if OPENBLAS else {}
-    return run(
-        sys.executable, ROOT / "examples" / name, *arguments, cwd=folder, env=os.environ | fast
-    )
+def example(name, folder, *arguments, **environment):
+    script = ROOT / "examples" / name
+    return run(sys.executable, script, *arguments, cwd=folder, env=FAST_MATMUL | environment)
 
 
 def figure(name, output):
@@ -37,6 +35,13 @@ def test_char_lm_beats_a_bigram_model(tmp_path):
     output = example("char_lm.py", tmp_path)
     assert figure("validation loss", output) < figure("bigram validation loss", output) - 0.3
     assert (tmp_path / "char_lm.png").read_bytes().startswith(PNG)
+
+
+def test_char_lm_prints_under_an_ascii_locale(tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    output = example("char_lm.py", tmp_path, "--text", "text", "--steps", "1", **ascii_only)
+    assert r"Gr\xfc\xdfe" in output
 
 
 def test_char_lm_is_seeded_and_follows_the_stock_loss(tmp_path):

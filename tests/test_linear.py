@@ -16,7 +16,6 @@ from twins import assert_same_trees
 import mlx_losses as ml
 from mlx_losses import _core
 from mlx_losses._accuracy import to_numpy
-from mlx_losses._linear import matrix
 
 TARGETS = labels(TOKENS, CLASSES + 9) - 9
 MIX = cotangent_for(TOKENS)
@@ -67,15 +66,6 @@ def test_every_head(device, name, extras, wrap):
     model = Model(PROJECTIONS[name](), extras)
     assert_same_step(model, *cross_entropies(model), WRAPS[wrap])
     device.assert_ran(loss_only=4 * (wrap == "checkpointed"), with_gradients=4)
-
-
-@pytest.fixture
-def converting(cpu, monkeypatch):
-    """In three tiles, although these heads are too small to gain by it."""
-    monkeypatch.setattr(matrix, "_has_fast_blas", lambda: True)
-    monkeypatch.setattr(matrix, "_FEWEST_TOKENS_TO_CONVERT", 1)
-    monkeypatch.setattr(matrix, "_FEWEST_TILE_CLASSES", 1)
-    monkeypatch.setattr(matrix.Matrix, "_tile_classes", lambda *_: 40)
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
@@ -272,6 +262,54 @@ def test_a_tiny_chunk_size_is_only_a_hint(cpu):
     value, _ = mx.value_and_grad(loss)(mx.ones((50000, 2)))
     assert value.item() == pytest.approx(np.log(4), rel=1e-3)
     assert _core.take_kernel_counts()[1] == 2000
+
+
+@pytest.mark.parametrize("converts", [False, True])
+def test_vmap_over_the_bias_alone(device_or_reference, request, converts):
+    if converts:
+        request.getfixturevalue("converting")
+    hidden, weight = normal((*TOKENS, WIDTH), 1), normal((CLASSES, WIDTH), 0.2, mx.float16)
+
+    def ours(bias):
+        return ml.linear_cross_entropy(hidden, ml.Head(weight, bias=bias), TARGETS, chunk_size=6)
+
+    def whole(bias):
+        return ml.cross_entropy(hidden @ weight.T + bias, TARGETS)
+
+    def results(loss):
+        step, biases = mx.value_and_grad(lambda b: loss(b).sum()), normal((2, CLASSES))
+        return mx.vmap(loss)(biases), mx.vmap(step)(biases), mx.compile(mx.vmap(loss))(biases)
+
+    assert_same_trees(results(ours), results(whole), 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 4), (2, 0, 4), (2, 3, 0)], ids=str)
+def test_vmap_over_nothing(device, shape):
+    weight, targets = mx.ones((5, shape[-1])), labels(shape[1:2], 5)
+
+    def results(loss):
+        def total(hidden):
+            return mx.vmap(loss)(hidden).sum()
+
+        rows, (value, grad) = (
+            mx.vmap(loss)(mx.ones(shape)),
+            mx.value_and_grad(total)(mx.ones(shape)),
+        )
+        return rows.shape, value.item(), grad.shape, grad.tolist()
+
+    ours = results(lambda h: ml.linear_cross_entropy(h, weight, targets))
+    assert ours == results(lambda h: ml.cross_entropy(h @ weight.T, targets))
+
+
+def test_vmap_over_a_quantized_head_names_the_cause(device):
+    head, hidden = PROJECTIONS["affine linear"](), normal((*TOKENS, WIDTH))
+
+    def loss(hidden):
+        return ml.linear_cross_entropy(hidden, head, TARGETS[0]).sum()
+
+    for function in (loss, mx.grad(loss)):
+        with pytest.raises(ValueError, match=r"\[linear_cross_entropy\] mx.vmap .* quantized head"):
+            mx.vmap(function)(hidden)
 
 
 def test_shapeless_compile_fails(device):

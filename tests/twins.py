@@ -1,6 +1,7 @@
 """Each loss beside the same loss in ordinary MLX ops, as a function of a tiny linear model."""
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from judge import labels, normal
 from mlx.utils import tree_flatten
@@ -107,8 +108,61 @@ def _linear(chunk_size):
     return ours, _cross_entropy()[1]
 
 
+def _linear_with_a_bias():
+    def ours(h, w):
+        head = ml.Head(w, bias=w[:, 0])
+        return ml.linear_cross_entropy(h, head, labels((ROWS,), CLASSES), chunk_size=2)
+
+    def stock(h, w):
+        one_hot = labels((ROWS, 1), CLASSES) == mx.arange(CLASSES)
+        return -(one_hot * log_softmax(h @ w.T + w[:, 0])).sum(-1)
+
+    return ours, stock
+
+
+class _Projection(nn.Module):
+    """No layer that the losses know, so MLX differentiates it."""
+
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def __call__(self, h):
+        return h @ self.weight.T
+
+
+def _linear_token_stats():
+    def ours(h, w):
+        stats = ml.linear_token_stats(h, _Projection(w), labels((ROWS,), CLASSES), chunk_size=3)
+        return stats.entropy - stats.log_prob + stats.logsumexp / 4
+
+    return ours, _token_stats()[1]
+
+
+def _linear_divergence(function, beta):
+    def ours(h, w):
+        return function(h, w, mx.sin(h), w, chunk_size=3)
+
+    def stock(h, w):
+        log_q, log_p = log_softmax(h @ w.T), mx.stop_gradient(log_softmax(mx.sin(h) @ w.T))
+        q, p = mx.exp(log_q), mx.exp(log_p)
+        if not beta:
+            return (p * (log_p - log_q)).sum(-1)
+        log_m = mx.log(beta * p + (1 - beta) * q)
+        return (beta * p * (log_p - log_m) + (1 - beta) * q * (log_q - log_m)).sum(-1)
+
+    return ours, stock
+
+
 # Kept apart, since each takes a kernel per chunk.
-LINEAR_TWINS = {"one chunk": _linear(None), "three chunks": _linear(2)}
+LINEAR_TWINS = {
+    "one chunk": _linear(None),
+    "three chunks": _linear(2),
+    "a bias": _linear_with_a_bias(),
+    "token_stats of a module": _linear_token_stats(),
+    "kl_div": _linear_divergence(ml.linear_kl_div, 0),
+    "js_div": _linear_divergence(ml.linear_js_div, 0.5),
+}
 
 TWINS = {
     "cross_entropy": _cross_entropy(),
@@ -130,3 +184,10 @@ def assert_same_trees(got, want, tolerance=1e-4):
         assert a.shape == b.shape, path
         assert np.isfinite(b).all(), path
         assert np.abs(a - b).max() <= tolerance * max(np.abs(b).max(), 0.1), path
+
+
+def assert_each_alone(make, want, tolerance=1e-4):
+    """Each result of `make()` is right when the others are dropped without being evaluated."""
+    for place, (_, expected) in enumerate(tree_flatten(want)):
+        alone = tree_flatten(make())[place][1]
+        assert_same_trees(alone, expected, tolerance)

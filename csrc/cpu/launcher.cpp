@@ -66,25 +66,32 @@ void launch(Launch launch, mx::Stream stream) {
       ask_for_huge_pages(*launch.arrays[slot]);
     }
   }
-  auto& encoder = mx::cpu::get_command_encoder(stream);
-  if (launch.arrays[kPartials]) {
-    encoder.add_temporary(*launch.arrays[kPartials]);
+  if (const auto& partials = launch.arrays[kPartials]) {
+    mx::cpu::get_command_encoder(stream).add_temporary(*partials);
   }
-  encoder.dispatch([kernel = find_kernel(launch.kernel, launch.params),
-                    buffers = buffers_of(launch),
-                    params = launch.params]() mutable {
-    const int64_t grain = 1 + kRangeCost / (params.part_length + kRowCost);
-    for (; params.stage < params.stages; ++params.stage) {
-      parallel_for(
-          params.rows * params.parts, grain, [&](int64_t first, int64_t end) {
-            kernel(params, buffers, first, end);
-          });
-    }
-  });
+  when_done(
+      stream,
+      [kernel = find_kernel(launch.kernel, launch.params),
+       buffers = buffers_of(launch),
+       params = launch.params]() mutable {
+        const int64_t grain = 1 + kRangeCost / (params.part_length + kRowCost);
+        for (; params.stage < params.stages; ++params.stage) {
+          parallel_for(
+              params.rows * params.parts,
+              grain,
+              [&](int64_t first, int64_t end) {
+                kernel(params, buffers, first, end);
+              });
+        }
+      });
 }
 
 void when_done(mx::Stream stream, std::function<void()> task) {
-  mx::cpu::get_command_encoder(stream).dispatch(std::move(task));
+  // It throws for another thread's stream, before anything is queued there.
+  mx::cpu::get_command_encoder(stream);
+  // The encoder's inline `dispatch` would count tasks whose end may wake
+  // nobody, as csrc/scheduler.cpp explains. MLX counts each op itself.
+  mx::scheduler::enqueue(stream, std::move(task));
 }
 
 } // namespace mlx_losses::cpu

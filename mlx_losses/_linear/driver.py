@@ -41,7 +41,7 @@ def by_chunks(
     operands = [a if is_float(a) else mx.stop_gradient(a) for a in student]
     operands += map(mx.stop_gradient, fixed)
 
-    driver = _Driver(call.stream, rows, sources, len(per_token), chunk_size, draws.position())
+    driver = _Driver(call, rows, sources, len(per_token), chunk_size, draws.position())
     if call.plain:
         results = driver.whole(operands)
     else:
@@ -59,7 +59,7 @@ class _Operands:
 
 @dataclass
 class _Driver:
-    stream: mx.Stream
+    call: Call
     rows: Rows
     sources: Sequence[Source]
     per_token_count: int
@@ -75,7 +75,7 @@ class _Driver:
         return self.rows(*logits, *given.per_token, *given.shared)
 
     def forward(self, operands: Arrays) -> mx.array:
-        pace, student, values = Pace(self.stream), self.sources[0].projection, []
+        pace, student, values = Pace(self.call.stream), self.sources[0].projection, []
         with self._one_pass(operands) as given:
             for span in self._spans([]):
                 chunk = self._chunk(given, span, pace)
@@ -88,12 +88,12 @@ class _Driver:
         self, operands: Arrays, cotangent: mx.array, wanted: list[int], gives_value: bool
     ) -> Arrays:
         # The hidden states are operand 0, and their projection's arrays come next.
-        pace, student = Pace(self.stream, cotangent), self.sources[0].projection
+        pace, student = Pace(self.call.stream, cotangent), self.sources[0].projection
         trained, values, by_hidden = [i - 1 for i in wanted if i > 0], [], []
         with self._one_pass(operands) as given:
             chunks, arrays = self._spans(trained), given.arrays[0]
             run = Backward(pace, 0 in wanted, trained, len(chunks))
-            cotangent = Pace(self.stream).after(cotangent)
+            cotangent = Pace(self.call.stream).after(cotangent)
             for span in chunks:
                 chunk = self._chunk(given, span, pace)
                 value, gradient = student.backward(arrays, chunk, cotangent[span], run)
@@ -109,9 +109,9 @@ class _Driver:
         # Only the first pass moves the random sequence on.
         replay = draws.again(self.first_draw) if self.has_run else nullcontext()
         self.has_run = True
-        with mx.stream(self.stream), replay:
+        with mx.stream(self.call.stream), replay:
             # Compile crashes on the twin slices of two passes, unless it cannot see them.
-            yield self._sort([Pace(self.stream).after(operand) for operand in operands])
+            yield self._sort([Pace(self.call.stream).after(operand) for operand in operands])
 
     def _sort(self, operands: Arrays) -> _Operands:
         rest, hidden, arrays = iter(operands), [], []
@@ -128,10 +128,21 @@ class _Driver:
         return spans(student.tokens, max(size, -(-student.tokens // MOST_STEPS)))
 
     def _chunk(self, given: _Operands, span: slice, pace: Pace) -> Chunk:
-        teachers = list(zip(self.sources, given.arrays, given.hidden, strict=True))[1:]
-        others = [
-            source.projection.logits(arrays, pace.after(hidden)[span], pace)
-            for source, arrays, hidden in teachers
+        hidden = [
+            self._guard_vmap(source, pace.after(states)[span])
+            for source, states in zip(self.sources, given.hidden, strict=True)
         ]
+        teachers = list(zip(self.sources, given.arrays, hidden, strict=True))[1:]
+        others = [source.projection.logits(arrays, rows, pace) for source, arrays, rows in teachers]
         others += [*(array[span] for array in given.per_token), *given.shared]
-        return Chunk(pace.after(given.hidden[0])[span], self.rows, others)
+        return Chunk(hidden[0], self.rows, others)
+
+    def _guard_vmap(self, source: Source, hidden: mx.array) -> mx.array:
+        """MLX's own error would say only "NYI"."""
+        if source.projection.supports_vmap():
+            return hidden
+        error = self.call.error(
+            "mx.vmap cannot map a quantized head, as MLX has no rule for its matmul. Pass the "
+            "mapped axis as one more axis of tokens, or dequantize the head."
+        )
+        return _core.refuse_vmap(hidden, str(error), self.call.stream)

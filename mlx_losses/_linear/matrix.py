@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import _core
 from .pace import MOST_STEPS, Pace, spans
 from .projection import CPU_TOKENS, Arrays, Backward, Chunk, Projection, pull_back
 
@@ -44,6 +45,7 @@ class Layout:
         if self.quantization:
             logits = mx.quantized_matmul(hidden, matrix[0], **self._keywords(matrix[1:]))
             return logits if bias is None else logits + bias
+        hidden = _mapped_with(bias, hidden)
         return hidden @ matrix[0].T if bias is None else mx.addmm(bias, hidden, matrix[0].T)
 
     def in_float32(self, arrays: Arrays, tile: slice, pace: Pace) -> mx.array:
@@ -67,7 +69,8 @@ class Matrix(Projection):
     def logits(self, arrays: Arrays, hidden: mx.array, pace: Pace) -> mx.array:
         if not self._converts():
             return self.function(arrays, hidden)
-        bias, rows = self.function.split(arrays)[1], hidden.astype(mx.float32)
+        bias = self.function.split(arrays)[1]
+        rows = _mapped_with(bias, hidden).astype(mx.float32)
         logits = _zeros((len(hidden), self.classes), self.dtype, pace)
         for tile in self._tiles(len(hidden)):
             weight = self.function.in_float32(arrays, tile, pace).T
@@ -121,6 +124,9 @@ class Matrix(Projection):
             run.pace.done(by_hidden, *run.sums.values())
         return by_hidden
 
+    def supports_vmap(self) -> bool:
+        return self._converts() or not self.function.quantization
+
     def _converts(self) -> bool:
         """On the CPU, MLX's other matmuls are tens of times slower than float32's."""
         is_slow = self.arrays[0].dtype != mx.float32 and self.dtype != mx.float64
@@ -164,6 +170,13 @@ class Matrix(Projection):
             return 0
         weight = self.arrays[0]
         return weight.size * (4 if weight.itemsize < 4 else 1)
+
+
+def _mapped_with(bias: mx.array | None, rows: mx.array) -> mx.array:
+    """`rows`, made to depend on the bias, since `vmap` cannot map `addmm` over the bias alone."""
+    if bias is None or not _core.is_traced(bias):
+        return rows
+    return mx.where(True, rows, mx.stop_gradient(bias)[:1].astype(rows.dtype))
 
 
 def _add_in_place(gradient: mx.array, hidden: mx.array, run: Backward) -> None:

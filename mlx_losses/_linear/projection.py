@@ -91,6 +91,10 @@ class Projection:
             run.sums[i] = run.sums[i] + gradient if i in run.sums else gradient
         return value, by_hidden if run.wants_hidden else None
 
+    def supports_vmap(self) -> bool:
+        """False where it is known to run an op that `mx.vmap` cannot map."""
+        return True
+
     def chunk_size(self, wanted: list[int]) -> int:
         """Tokens per chunk: all of them, unless chunks save more memory than their sums take."""
         size = self._fast_chunk_size(wanted)
