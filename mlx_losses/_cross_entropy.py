@@ -9,7 +9,7 @@ import mlx.core as mx
 from . import _core, _options
 from ._arguments import Call, StreamOrDevice
 from ._labels import Targets, as_labels, explain_shapes, read_targets, without
-from ._reduction import REDUCTIONS, reduce
+from ._reduction import REDUCTIONS, place_class_weights, reduce
 from ._shards import Shards
 
 
@@ -45,7 +45,8 @@ def cross_entropy(
         ignore_index: A class index to ignore as well.
         class_weights: A factor for each class, as in PyTorch. With class indices, `"mean"` divides
             by the total weight of the rows that are not ignored. They get no gradient.
-        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row. Class weights do not affect it,
+            so `"mean"` averages it over the rows that are not ignored.
         logit_scale: A positive factor for the logits.
         softcap: If given, scaled logits `z` become `softcap * tanh(z / softcap)`.
         vocab_group: Its ranks hold equal, consecutive slices of the classes, and the same class
@@ -87,7 +88,8 @@ def cross_entropy(
 
     logits = mx.moveaxis(logits, axis, -1, stream=s)
     loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
-    return reduce(call, loss(logits, targets, *by_class), weights, reduction, labels, *by_class)
+    in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, logits.dtype)
+    return reduce(call, loss(logits, targets, *in_rows), weights, reduction, labels, *in_mean)
 
 
 def cross_entropy_rows(

@@ -39,6 +39,28 @@ def reduce(
     return mx.divide(total, divisor, stream=s)
 
 
+def place_class_weights(
+    call: Call,
+    by_class: list[mx.array],
+    labels: mx.array | None,
+    reduction: str,
+    z_loss: float,
+    logits_type: mx.Dtype,
+) -> tuple[list[mx.array], list[mx.array]]:
+    """The class weights for the rows' losses, and those for `reduce`: one or none of each.
+
+    A mean divides cross-entropy by the rows' total class weight, but the z-loss by their number.
+    A row's loss holds both, so its class weights take on the ratio of the two divisors.
+    """
+    if not (by_class and z_loss and reduction == "mean") or labels is None:
+        return by_class, by_class
+    s, is_double = call.stream, logits_type == mx.float64
+    weights = by_class[0].astype(mx.float64 if is_double else mx.float32, stream=s)
+    shares = mx.divide(weights, _total_weight(call, labels, weights), stream=s)
+    count = _core.count_labels(labels, call.plain or is_double, s)
+    return [mx.multiply(shares, count, stream=s)], []
+
+
 def _total_weight(call: Call, labels: mx.array, class_weights: mx.array) -> mx.array:
     """Infinite in place of 0, which makes the mean and its gradient 0."""
     s = call.stream

@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 import oracle
 import pytest
+from conftest import HAS_GPU
 from judge import SPACES, labels, normal
 
 import mlx_losses as ml
@@ -133,6 +134,28 @@ def test_class_weights_with_smoothing_and_ignoring(back_end):
     back_end.assert_ran(with_gradients=1)
 
 
+@pytest.mark.parametrize("weight", [1, 10, 1e-3])
+def test_class_weights_leave_the_z_loss_of_a_mean_alone(back_end, weight):
+    logits, targets = mx.array([[1.0, 2, 3], [3, 1, 0], [9, 9, 9]]), [2, 0, -100]
+    options = {"z_loss": 0.01, "reduction": "mean"}
+    _, want = loss_and_grad(logits, targets, **options)
+    options["class_weights"] = mx.full(3, weight)
+    loss, grad = loss_and_grad(logits, targets, **options)
+    assert loss == near(0.397024503)
+    np.testing.assert_allclose(grad, want, atol=1e-6)
+    linear = ml.linear_cross_entropy(logits, mx.eye(3), targets, chunk_size=2, **options)
+    assert linear.item() == near(0.397024503)
+    back_end.assert_ran(loss_only=2, with_gradients=2)
+
+
+def test_z_loss_is_all_that_is_left_where_no_row_has_weight(back_end):
+    options = {"class_weights": mx.array([0, 1, 0]), "z_loss": 0.01, "reduction": "mean"}
+    loss, grad = loss_and_grad(mx.array([[1.0, 2, 3], [3, 1, 0]]), [2, 0], **options)
+    assert loss == near(0.108298511)
+    assert np.isfinite(grad).all()
+    back_end.assert_ran(with_gradients=1)
+
+
 @pytest.mark.parametrize("reduction, expected", [("none", []), ("sum", 0), ("mean", 0)])
 def test_empty_batch(back_end, reduction, expected):
     empty = mx.zeros((0, 5))
@@ -217,8 +240,11 @@ def test_js_beta(back_end, beta, expected, space):
 
 def test_over_2_31_elements(device):
     rows, classes = 16385, 131072
-    if mx.device_info().get("memory_size", 2**40) < 3 * rows * classes * 2:
-        pytest.skip("needs 13 GB of memory")
+    # On a Mac, the CPU's arrays are Metal's buffers too.
+    limits = mx.device_info(mx.gpu) if HAS_GPU else {}
+    room = [limits.get(name, 2**40) / 3 for name in ("memory_size", "total_memory")]
+    if min(*room, limits.get("max_buffer_length", 2**40)) < rows * classes * 2:
+        pytest.skip("needs 13 GB of memory, and 4.3 GB in one buffer")
     targets = mx.full(rows, classes - 2, mx.int32)
 
     def last_rows(zeros):

@@ -132,17 +132,20 @@ def test_logits_of_two_losses_get_the_sum(device, wrap):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
-    "name", ["plain", "masked", "options", "soft", "stats", "kl_div", "mixed", "js_div"]
+    "name",
+    ["plain", "masked", "options", "weighted mean", "soft", "stats", "kl_div", "mixed", "js_div"],
 )
 def test_memory_beyond_the_gradient_is_under_one_percent(device, no_buffer_cache, name, wrap):
     logits, teacher = (normal((4, 32, 32000), dtype=mx.bfloat16, seed=seed) for seed in (0, 1))
     targets, mask, by_class = labels((4, 32), 32000), normal((4, 32)) > 0, mx.ones(32000)
     mx.eval(logits, teacher, targets, mask, by_class)
     options = {"label_smoothing": 0.1, "class_weights": by_class, "z_loss": 1e-4, "softcap": 30}
+    no_z_loss = {**options, "z_loss": 0}
     loss = {
         "plain": lambda x: ml.cross_entropy(x, targets, reduction="mean"),
         "masked": lambda x: (ml.cross_entropy(x, targets, None, -1, 0.1) * mask).sum(),
-        "options": lambda x: ml.cross_entropy(x, targets, reduction="mean", **options),
+        "options": lambda x: ml.cross_entropy(x, targets, reduction="sum", **options),
+        "weighted mean": lambda x: ml.cross_entropy(x, targets, reduction="mean", **no_z_loss),
         "soft": lambda x: ml.cross_entropy(x, teacher, **options).sum(),
         "stats": lambda x: ml.token_stats(x, targets).entropy.sum(),
         "kl_div": lambda x: ml.kl_div(x, teacher, reduction="mean", space="logits"),
@@ -155,6 +158,17 @@ def test_memory_beyond_the_gradient_is_under_one_percent(device, no_buffer_cache
     # Not inside the assertion, where pytest would hold on to the copy.
     donated = both(unshared_copy(logits))
     assert peak_bytes(donated) < percent
+
+
+def test_a_weighted_mean_with_a_z_loss_copies_only_the_class_weights(device, no_buffer_cache):
+    logits, targets, by_class = normal((128, 32000)), labels((128,), 32000), mx.ones(32000)
+    mx.eval(logits, targets, by_class)
+
+    def peak(z_loss):
+        options = {"class_weights": by_class, "z_loss": z_loss, "reduction": "mean"}
+        return peak_bytes(mx.grad(lambda x: ml.cross_entropy(x, targets, **options))(logits))
+
+    assert peak(1e-4) - peak(0) < 1.5 * by_class.nbytes
 
 
 def test_a_models_logits_are_donated(device):

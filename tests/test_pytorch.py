@@ -93,7 +93,7 @@ def test_cross_entropy_options(
         extra = z_loss * z.logsumexp(1) ** 2 * (1 if soft else t >= 0)
         if reduction != "mean":
             return loss + (extra if reduction == "none" else extra.sum())
-        count = extra.numel() if soft else weight[t[t >= 0]].sum() if weighted else (t >= 0).sum()
+        count = extra.numel() if soft else (t >= 0).sum()
         return loss + extra.sum() / count
 
     def ours(x):

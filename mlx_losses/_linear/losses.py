@@ -11,7 +11,7 @@ from .._arguments import Call
 from .._cross_entropy import cross_entropy_rows
 from .._labels import Targets, as_labels, read_targets, squeeze_hint
 from .._options import Scaling
-from .._reduction import REDUCTIONS, reduce
+from .._reduction import REDUCTIONS, place_class_weights, reduce
 from .._shards import Shards
 from .._token_stats import TokenStats, check_class_count, from_columns
 from .driver import Rows, by_chunks
@@ -67,8 +67,10 @@ def linear_cross_entropy(
         )
     by_class = _options.class_weights(call, class_weights, classes)
     rows = cross_entropy_rows(call, source.scaling, label_smoothing, z_loss, shards)
-    losses = by_chunks(call, rows, [source], [labels], by_class, chunk_size)
-    return reduce(call, losses, weights, reduction, labels, *by_class)
+    dtype = source.projection.dtype
+    in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, dtype)
+    losses = by_chunks(call, rows, [source], [labels], in_rows, chunk_size)
+    return reduce(call, losses, weights, reduction, labels, *in_mean)
 
 
 def linear_token_stats(

@@ -99,7 +99,7 @@ def _stock_cross_entropy(
     log_q, own = log_softmax(x), class_weights[t]
     rows = (1 - label_smoothing) * own * losses.nll_loss(log_q, t)
     rows -= label_smoothing * (log_q * class_weights).mean(-1)
-    return (rows + z_loss * mx.logsumexp(x, -1) ** 2).sum() / own.sum()
+    return rows.sum() / own.sum() + z_loss * (mx.logsumexp(x, -1) ** 2).mean()
 
 
 def _cross_entropy(
