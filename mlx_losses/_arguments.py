@@ -59,16 +59,21 @@ class Call:
         x = self.array(name, value)
         return x if is_float(x) else x.astype(mx.float32, stream=self.stream)
 
-    def number(self, name: str, value: object) -> float:
+    def number(self, name: str, value: object, to_train: str = "") -> float:
+        """`to_train` says how to give the option a gradient, which it cannot have itself."""
         if type(value) is float:  # The checks below take a small model's time.
             return value
         if isinstance(value, mx.array) and value.size == 1 and not _core.is_traced(value):
             value = value.item()
+        if isinstance(value, mx.array):  # A traced one would silently get no gradient.
+            cure = to_train and f" {to_train}: .item() would silently lose its gradient."
+            raise self.error(f"{name} must be a Python number, not an array.{cure}")
         if not isinstance(value, numbers.Real):
-            # A traced array would silently get no gradient.
-            shown = "an array" if isinstance(value, mx.array) else repr(value)
-            raise self.error(f"{name} must be a Python number, not {shown}.")
-        return float(value)
+            raise self.error(f"{name} must be a Python number, not {value!r}.")
+        try:
+            return float(value)
+        except OverflowError:
+            raise self.error(f"{name} must be finite, but is too large for a float.") from None
 
     def integer(self, name: str, value: Any) -> int:
         if not isinstance(value, numbers.Integral) or not -(2**63) <= int(value) < 2**63:

@@ -11,9 +11,14 @@ from ._arguments import Call
 _SMALLEST, _LARGEST = 1e-15, 1e15
 _LARGEST_FLOAT32 = 3.4e38
 
+_TO_TRAIN = {
+    "logit_scale": "Multiply the logits by it instead (for a head, the hidden states and the bias)",
+    "temperature": "Divide the logits by it instead (for a head, the hidden states and the bias)",
+}
+
 
 def positive(call: Call, name: str, given: object) -> float:
-    value = call.number(name, given)
+    value = call.number(name, given, _TO_TRAIN.get(name, ""))
     if not _SMALLEST <= value <= _LARGEST:
         raise call.error(f"{name} must be positive, from {_SMALLEST} to {_LARGEST}, not {given}.")
     return value

@@ -19,7 +19,7 @@ def read_axes(call: Call, axis: object, shape: tuple[int, ...]) -> list[int]:
 def broadcast(call: Call, inputs: object, targets: object) -> list[mx.array]:
     is_double = any(isinstance(x, mx.array) and x.dtype == mx.float64 for x in (inputs, targets))
     pair = [
-        mx.array(x, mx.float64 if is_double else mx.float32)
+        mx.array(call.number(name, x), mx.float64 if is_double else mx.float32)
         if isinstance(x, int | float)
         else call.floats(name, x)
         for name, x in (("inputs", inputs), ("targets", targets))

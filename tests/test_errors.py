@@ -250,6 +250,25 @@ def test_an_option_cannot_be_differentiated():
         mx.grad(lambda e: ml.cross_entropy(X, T, None, -1, e, "sum"))(mx.array(0.1))
 
 
+@pytest.mark.parametrize(
+    "loss, cure",
+    [
+        (lambda s: ml.cross_entropy(X, T, logit_scale=s), "Multiply the logits"),
+        (lambda s: ml.token_stats(X, T, logit_scale=s).entropy, "Multiply the logits"),
+        (lambda s: ml.linear_cross_entropy(H, ml.Head(W, logit_scale=s), T), "the hidden states"),
+        (lambda s: ml.kl_div(X, X, space="logits", temperature=s), "Divide the logits"),
+    ],
+)
+def test_a_learned_scale_is_sent_to_the_logits(loss, cure):
+    with pytest.raises(ValueError, match=rf"not an array.*{cure}.*item\(\) would silently lose"):
+        mx.grad(lambda s: loss(s).sum())(mx.array(2.0))
+
+
+def test_an_integer_beyond_every_float():
+    expect(ValueError, ml.cross_entropy, (X, T), {"z_loss": 10**400}, ["z_loss must be finite"])
+    expect(ValueError, ml.kl_div, (X, 10**400), {}, ["targets must be finite"])
+
+
 def test_a_device_that_cannot_serve():
     if HAS_GPU:
         double = X.astype(mx.float64, stream=mx.cpu)

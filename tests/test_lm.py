@@ -268,6 +268,9 @@ def test_bad_calls(monkeypatch):
     loss = lm.make_loss(model)
     with pytest.raises(TypeError, match="teacher must be an MLX module, not str"):
         lm.make_loss(model, teacher="a path")
+    for make in (lm.make_loss, lm.make_token_stats):
+        with pytest.raises(TypeError, match=r"must return its logits as an mx\.array, not a tuple"):
+            make(Odd(lambda m, h: (m.head(h), h)))
     with pytest.raises(ValueError, match=r"lengths must hold .* \(3, 2\), not \(3,\)"):
         loss(model, BATCH, LENGTHS[:, 1])
     with pytest.raises(ValueError, match=r"batch must be integers of shape \(rows, length\)"):

@@ -69,6 +69,11 @@ def find_split(call: Call, model: nn.Module) -> Split:
         tokens = mx.array(_TOKENS)
         with tap.recording(model.modules()) as uses:
             logits = model(tokens)
+        if not isinstance(logits, mx.array):
+            raise TypeError(
+                f"[{call.function}] The model must return its logits as an mx.array, not a "
+                f"{type(logits).__name__}. Wrap it in a module that returns the logits alone."
+            )
         reason = "no module maps hidden states to the logits"
         # The innermost comes first, as the likeliest to be a plain matrix.
         for use in [use for use in uses if _could_be_head(use, logits)][-_MOST_CANDIDATES:]:
