@@ -8,9 +8,9 @@
 namespace mlx_losses {
 namespace {
 
-// MLX waits for one task after each node. These let it wait out the real tasks
-// that are ahead of the hold.
-constexpr int kIdleNodes = 6;
+// MLX waits for one task after each node. These let it wait out all the tasks
+// that can be ahead of a hold, those of the last hold included.
+constexpr int kIdleNodes = kMostActiveTasks;
 
 // The identity of its first input. `mx::depends` has no vmap or jvp.
 class After : public mx::UnaryPrimitive {

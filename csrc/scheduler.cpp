@@ -14,7 +14,7 @@
 namespace mlx_losses {
 namespace {
 
-constexpr int kClaimedTasks = 11;
+constexpr int kClaimedTasks = kMostActiveTasks + 1;
 
 // From 0.32.5 on, MLX waits on its count of tasks with `std::atomic::wait`, and
 // the matching `notify_all` is inline, so our compiler builds it. The two meet

@@ -1,7 +1,7 @@
 // Makes MLX wait for a stream in the middle of an evaluation.
 //
 // A primitive cannot wait by itself: what it waits for may sit in a GPU command
-// buffer that MLX has not committed. But after each op, if over 10 tasks are
+// buffer that MLX has not committed. But after each op, if too many tasks are
 // unfinished, MLX commits its work and waits for one of them.
 #pragma once
 
@@ -10,6 +10,9 @@
 #include "csrc/loss.h"
 
 namespace mlx_losses {
+
+// MLX waits when more tasks than this are unfinished.
+constexpr int kMostActiveTasks = 10;
 
 // Has MLX wait for one task after every op, until the work that `stream` has
 // now is done. The memory of `written`, which that work may still be writing,

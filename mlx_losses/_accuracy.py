@@ -13,6 +13,7 @@ SLACK = 2e-6
 
 def to_numpy(x: mx.array) -> Array:
     """Exactly, and floats as float64."""
+    mx.eval(x)  # In an older MLX, an error during NumPy's own evaluation aborts the process.
     if not mx.issubdtype(x.dtype, mx.floating):
         return np.array(x)
     return np.array(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x, np.float64)

@@ -5,6 +5,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 import oracle
+import pytest
 
 import mlx_losses as ml
 from mlx_losses import _core
@@ -14,6 +15,10 @@ FLOATS = [mx.float32, mx.float16, mx.bfloat16]
 AWKWARD_CLASSES = [1, 2, 31, 33, 1025, 50257]
 LAYOUTS = ["contiguous", "transposed", "unaligned", "strided"]
 SPACES = ["log_probs", "probs", "logits"]
+
+needs_float64_exp = pytest.mark.skipif(
+    mx.__version__ in ("0.32.2", "0.32.3", "0.32.4"), reason="this MLX's exp has float32's digits"
+)
 
 
 def normal(shape, scale=3.0, dtype=mx.float32, seed=0):

@@ -11,6 +11,7 @@ from judge import (
     cotangent_for,
     judge_cross_entropy,
     labels,
+    needs_float64_exp,
     normal,
 )
 
@@ -197,6 +198,7 @@ def test_rare_forms_match_mlx(logits, targets, smoothing):
     assert loss_error(got, to_numpy(want)) <= 1
 
 
+@needs_float64_exp
 def test_float64(cpu):
     logits, targets = normal((3, 33)).astype(mx.float64), mx.array([3, -1, 32])
     loss, grad = mx.value_and_grad(lambda x: ml.cross_entropy(x, targets, None, -1, 0.1, "sum"))(

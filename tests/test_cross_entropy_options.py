@@ -15,6 +15,7 @@ from judge import (
     judge_soft_cross_entropy,
     labels,
     laid_out,
+    needs_float64_exp,
     normal,
     numpy_options,
 )
@@ -161,6 +162,7 @@ def test_class_weights_get_no_gradient(device_or_reference, soft):
     assert not by_weight.any()
 
 
+@needs_float64_exp
 def test_float64(cpu):
     logits, targets = normal((3, 33)).astype(mx.float64), mx.array([3, -1, 32])
     options = every_option(33)

@@ -12,6 +12,7 @@ from judge import (
     in_space,
     judge_js_div,
     laid_out,
+    needs_float64_exp,
     normal,
     pair,
 )
@@ -91,6 +92,7 @@ def test_close_distributions(back_end):
 
 
 @pytest.mark.parametrize("space", SPACES)
+@needs_float64_exp
 def test_float64(cpu, space):
     operands = [x.astype(mx.float64) for x in pair((3, 33), space)]
     loss, grads = mx.vjp(

@@ -16,6 +16,7 @@ from judge import (
     in_space,
     judge_kl_div,
     laid_out,
+    needs_float64_exp,
     normal,
     pair,
 )
@@ -232,6 +233,7 @@ def test_gradient_of_a_repeated_half_precision_operand(device):
 
 
 @pytest.mark.parametrize("space", SPACES)
+@needs_float64_exp
 def test_float64(cpu, space):
     operands = [x.astype(mx.float64) for x in pair((3, 33), space)]
     loss, grads = mx.vjp(lambda x, t: ml.kl_div(x, t, space=space), operands, [mx.ones(3)])

@@ -9,13 +9,14 @@ import pytest
 from heads import CLASSES, PROJECTIONS, TOKENS, WIDTH, Model
 from hypothesis import given
 from hypothesis import strategies as st
-from judge import cotangent_for, labels, normal
+from judge import cotangent_for, labels, needs_float64_exp, normal
 from mlx.utils import tree_flatten, tree_map
 from twins import assert_same_trees
 
 import mlx_losses as ml
 from mlx_losses import _core
 from mlx_losses._accuracy import to_numpy
+from mlx_losses._linear import draws
 
 TARGETS = labels(TOKENS, CLASSES + 9) - 9
 MIX = cotangent_for(TOKENS)
@@ -193,6 +194,13 @@ def test_dropout_draws_alike_in_loss_and_gradient(device, power, compiled):
     assert got[0][0][0] != got[1][0][0]
 
 
+def test_a_matrix_leaves_the_random_state_alone(device, monkeypatch):
+    """A thread that touches it can abort the process at its exit."""
+    model = Model(heads.linear(bias=True))
+    monkeypatch.delattr(draws, "_key")
+    assert_same_step(model, *cross_entropies(model), mx.value_and_grad)
+
+
 @pytest.mark.parametrize("converts", [False, True])
 def test_bfloat16_error_does_not_grow_with_the_chunks(request, converts):
     if converts:
@@ -223,10 +231,27 @@ def test_uneven_cotangent(device_or_reference):
     device_or_reference.assert_ran(with_gradients=2)
 
 
-@pytest.mark.parametrize("shape", [(0,), (2, 0), ()], ids=str)
+@pytest.mark.parametrize("shape", [(0,), (2, 0)], ids=str)
 @pytest.mark.parametrize("name", ["biased", "affine linear", "lora"])
-def test_no_token_or_one(device_or_reference, name, shape):
+def test_no_token(device_or_reference, name, shape):
     head, hidden, targets = PROJECTIONS[name](), normal((*shape, WIDTH)), labels(shape, CLASSES)
+
+    def mean(hidden, parameters):
+        head.update(parameters)
+        return ml.linear_cross_entropy(hidden, head, targets, reduction="mean")
+
+    operands = hidden, head.trainable_parameters()
+    loss, grads = mx.value_and_grad(mean, (0, 1))(*operands)
+    assert loss.item() == 0
+    for (_, grad), (_, operand) in zip(tree_flatten(grads), tree_flatten(operands), strict=True):
+        assert mx.array_equal(grad, mx.zeros_like(operand))
+    assert ml.linear_kl_div(hidden, head, hidden, head).shape == shape
+    assert ml.linear_token_stats(hidden, head, targets).prediction.shape == shape
+
+
+@pytest.mark.parametrize("name", ["biased", "affine linear", "lora"])
+def test_one_token_without_an_axis(device_or_reference, name):
+    head, hidden, targets = PROJECTIONS[name](), normal((WIDTH,)), labels((), CLASSES)
     got = mx.value_and_grad(lambda h: ml.linear_cross_entropy(h, head, targets, reduction="mean"))
     want = mx.value_and_grad(
         lambda h: ml.cross_entropy(head(h[None])[0], targets, reduction="mean")
@@ -245,6 +270,7 @@ def test_ignored_and_bad_targets(device):
     assert mx.isnan(loss).tolist() == mx.isnan(grad).all(1).tolist() == [False, True, False]
 
 
+@needs_float64_exp
 def test_float64(cpu):
     model = Model(heads.linear(bias=True), extras=True)
     model.set_dtype(mx.float64)

@@ -7,6 +7,7 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from judge import FLOATS, SPACES, in_space, judge_cross_entropy, judge_kl_div, labels, normal
+from toolchain import linux_only, run_with_mlx
 
 import mlx_losses as ml
 from mlx_losses import _core
@@ -106,6 +107,23 @@ def test_borrowed_memory_is_not_overwritten(cpu):
     before = owner.copy()
     mx.eval(step(mx.from_dlpack(owner)))
     assert np.array_equal(owner, before)
+
+
+@linux_only
+def test_borrowed_memory_is_told_from_mlxs_own():
+    """In C++, since MLX's build for Linux CPUs borrows nothing from Python."""
+    program = """
+        #include <iostream>
+        #include "csrc/ownership.h"
+        #include "mlx/ops.h"
+        int main() {
+          using namespace mlx_losses;
+          mx::array own = mx::arange(3);
+          own.eval();
+          std::cout << owns_memory(own) << owns_memory(mx::array::unsafe_weak_copy(own));
+        }
+    """
+    assert run_with_mlx(program) == "10"
 
 
 def test_one_array_as_both_operands(device):

@@ -4,7 +4,16 @@ import oracle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from judge import AWKWARD_CLASSES, FLOATS, LAYOUTS, judge_token_stats, labels, laid_out, normal
+from judge import (
+    AWKWARD_CLASSES,
+    FLOATS,
+    LAYOUTS,
+    judge_token_stats,
+    labels,
+    laid_out,
+    needs_float64_exp,
+    normal,
+)
 
 import mlx_losses as ml
 from mlx_losses._accuracy import field_error, to_numpy
@@ -106,6 +115,7 @@ def test_fields_have_no_positions():
         tuple(ml.token_stats(mx.eye(3), [0, 1, 2]))
 
 
+@needs_float64_exp
 def test_float64(cpu):
     logits, targets = normal((3, 33)).astype(mx.float64), mx.array([3, -1, 32])
     stats = ml.token_stats(logits, targets, softcap=5)

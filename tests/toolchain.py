@@ -105,13 +105,20 @@ def compile_all(sources, flags, compiler=CXX):
             path.with_suffix(".cpp").write_text(text)
             run(*command, "-c", path.with_suffix(".cpp"), "-o", path)
 
-        return cached((command, text, _headers()), make, ".o")
+        return cached((command, text, _headers(), mx.__version__), make, ".o")
 
     return in_parallel(compile_one, sources)
 
 
 def link(objects, flags, compiler=CXX):
     return cached((objects, flags), lambda path: run(*compiler, *objects, *flags, "-o", path))
+
+
+def run_with_mlx(*sources):
+    """Builds a program that links to MLX, and returns what it printed."""
+    objects = compile_all(sources, ["-O1", "-ffunction-sections"])
+    flags = ["-Wl,--gc-sections", MLX / "lib/libmlx.so", f"-Wl,-rpath,{MLX / 'lib'}"]
+    return run(link(objects, flags), timeout=60)
 
 
 def mlx_back_end(package, platform):

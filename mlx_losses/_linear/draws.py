@@ -1,4 +1,8 @@
-"""Lets a module with dropout see the same random numbers in each pass."""
+"""Lets a module with dropout see the same random numbers in each pass.
+
+Only such a module should come here. Once a thread has touched MLX's random state, MLX aborts the
+process if that thread is still ending when Python exits.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -41,8 +41,13 @@ def by_chunks(
     operands = [a if is_float(a) else mx.stop_gradient(a) for a in student]
     operands += map(mx.stop_gradient, fixed)
 
-    driver = _Driver(call, rows, sources, len(per_token), chunk_size, draws.position())
-    if call.plain:
+    may_draw = any(source.projection.likely_wanted is not None for source in sources)
+    first_draw = draws.position() if may_draw else None
+    driver = _Driver(call, rows, sources, len(per_token), chunk_size, first_draw)
+    if tokens == 0:  # Before 0.32.5, MLX crashes on some empty matmuls.
+        logits = [mx.zeros((0, s.projection.classes), s.projection.dtype) for s in sources]
+        results = rows(*logits, *(a.flatten() for a in per_token), *shared)
+    elif call.plain:
         results = driver.whole(operands)
     else:
         results = _core.two_pass(driver.forward, driver.backward, operands, call.stream)
@@ -64,7 +69,7 @@ class _Driver:
     sources: Sequence[Source]
     per_token_count: int
     chunk_size: int | None
-    first_draw: mx.array
+    first_draw: mx.array | None  # None where no head can draw random numbers.
     has_run: bool = False
 
     def whole(self, operands: Arrays) -> mx.array:
@@ -107,7 +112,8 @@ class _Driver:
     @contextmanager
     def _one_pass(self, operands: Arrays) -> Iterator[_Operands]:
         # Only the first pass moves the random sequence on.
-        replay = draws.again(self.first_draw) if self.has_run else nullcontext()
+        start = self.first_draw if self.has_run else None
+        replay = nullcontext() if start is None else draws.again(start)
         self.has_run = True
         with mx.stream(self.call.stream), replay:
             # Compile crashes on the twin slices of two passes, unless it cannot see them.
@@ -122,7 +128,7 @@ class _Driver:
 
     def _spans(self, trained: list[int]) -> list[slice]:
         student = self.sources[0].projection
-        if any(source.projection.likely_wanted is not None for source in self.sources):
+        if self.first_draw is not None:
             trained = student.likely_wanted or []
         size = self.chunk_size or student.chunk_size(trained)
         return spans(student.tokens, max(size, -(-student.tokens // MOST_STEPS)))

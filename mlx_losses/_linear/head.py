@@ -1,6 +1,7 @@
 """A model's output layer, in the forms that users have it."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -158,7 +159,7 @@ def _with_bias(arrays: Arrays, function: Any, bias: mx.array) -> tuple[Arrays, A
 def _probe(function: Any, arrays: Arrays, hidden: mx.array) -> mx.array:
     """The logits of two rows, for their shape and type. They are never evaluated."""
     rows = mx.zeros((2, hidden.shape[-1]), hidden.dtype)
-    with draws.again(draws.position()):
+    with nullcontext() if isinstance(function, Layout) else draws.again(draws.position()):
         logits = function(arrays, rows)
     if not isinstance(logits, mx.array) or not is_float(logits):
         raise ValueError("it gives no array of floats.")
