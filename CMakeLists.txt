@@ -10,14 +10,22 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-if(NOT MLX_ROOT)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -m mlx --cmake-dir
-    OUTPUT_VARIABLE MLX_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
-    COMMAND_ERROR_IS_FATAL ANY)
-endif()
-find_package(MLX CONFIG REQUIRED)
+
+# Unless the package's root is given, `python -m` with the other arguments prints it.
+macro(find_through_python package)
+  if(NOT ${package}_ROOT)
+    execute_process(
+      COMMAND "${Python_EXECUTABLE}" -m ${ARGN}
+      OUTPUT_VARIABLE ${package}_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+      COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+  find_package(${package} CONFIG REQUIRED)
+endmacro()
+
+find_through_python(nanobind nanobind --cmake_dir)
+find_through_python(MLX mlx --cmake-dir)
+set(MLX_LOSSES_MLX_VERSION "${MLX_VERSION}" CACHE STRING
+  "MLX's version as Python reports it, which differs for a development build")
 
 include(cmake/EmbedSources.cmake)
 embed_sources(embedded_sources.h
@@ -28,6 +36,10 @@ target_include_directories(settings INTERFACE "${PROJECT_SOURCE_DIR}" "${PROJECT
 # The layout of MLX's classes depends on NDEBUG, and its wheels define it.
 target_compile_definitions(settings INTERFACE NDEBUG)
 target_compile_options(settings INTERFACE -Wall -Wextra $<$<BOOL:${MLX_LOSSES_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND NOT APPLE)
+  # It reports what `std::bind` uses inside libstdc++ 12.
+  target_compile_options(settings INTERFACE -Wno-deprecated-declarations)
+endif()
 
 # NB_DOMAIN lets `mx.array` pass between MLX's module and ours.
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
@@ -83,6 +95,11 @@ if(APPLE)
   target_sources(_core PRIVATE csrc/gpu/metal_launcher.cpp)
   target_include_directories(_core SYSTEM PRIVATE ${MLX_INCLUDE_DIRS})
   target_link_libraries(_core PRIVATE objc)
+  # MLX names frameworks inside its builder's Xcode, none of which we use.
+  set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
+  add_custom_command(TARGET _core POST_BUILD VERBATIM
+    COMMAND "${CMAKE_COMMAND}" "-DMODULE=$<TARGET_FILE:_core>" "-DLIBMLX=$<TARGET_FILE:mlx>"
+      -P "${PROJECT_SOURCE_DIR}/cmake/RequireSameLibcxx.cmake")
   set_target_properties(_core PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
 else()
   target_sources(_core PRIVATE csrc/gpu/cuda_launcher.cpp)
@@ -90,7 +107,15 @@ else()
 endif()
 
 # Importing the package compares this with the MLX that is installed.
-file(CONFIGURE OUTPUT _build.py CONTENT "MLX_VERSION = \"${MLX_VERSION}\"\n")
+file(CONFIGURE OUTPUT _build.py CONTENT [[
+MLX_VERSION = "@MLX_LOSSES_MLX_VERSION@"
+COMPILER = "@CMAKE_CXX_COMPILER_ID@ @CMAKE_CXX_COMPILER_VERSION@"
+NANOBIND_VERSION = "@nanobind_VERSION@"
+]] @ONLY)
 
 install(TARGETS _core LIBRARY DESTINATION mlx_losses)
 install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION mlx_losses)
+# What `python -m mlx_losses rebuild` builds from.
+install(FILES CMakeLists.txt DESTINATION mlx_losses/_source)
+install(DIRECTORY cmake csrc metal DESTINATION mlx_losses/_source
+  FILES_MATCHING REGEX "\\.(cmake|cpp|h)$" PATTERN __pycache__ EXCLUDE)

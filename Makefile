@@ -1,13 +1,13 @@
 # Each target makes the environment that it needs, in .venv.
 
 PYTHON ?= python3
-# MLX's back end on Linux: cpu or cuda. A Mac ignores it.
+# MLX's back end on Linux: cpu, cuda or cuda13. A Mac ignores it.
 BACK_END ?= cpu
 WERROR ?= OFF
 
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc metal tests -name '*.h' -o -name '*.cpp' -o -name metal_stdlib)
-BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*) $(filter-out tests/%,$(CXX_FILES))
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.*) $(filter-out tests/%,$(CXX_FILES))
 
 .PHONY: demo test lint bench
 

@@ -1,13 +1,24 @@
 """Fused losses for MLX: one kernel gives the loss and its gradient."""
 
-# First, so that a broken installation is explained before anything trips on it.
-from . import _installation  # noqa: F401
-from ._cross_entropy import cross_entropy
-from ._divergences import js_div, kl_div
-from ._labels import check_targets
-from ._linear.head import Head
-from ._linear.losses import linear_cross_entropy, linear_js_div, linear_kl_div, linear_token_stats
-from ._token_stats import TokenStats, token_stats
+from . import _installation
+
+__version__ = "0.1.0"
+
+if _installation.is_needed():
+    # First, so that a broken installation is explained before anything trips on it.
+    _installation.check()
+
+    from ._cross_entropy import cross_entropy
+    from ._divergences import js_div, kl_div
+    from ._labels import check_targets
+    from ._linear.head import Head
+    from ._linear.losses import (
+        linear_cross_entropy,
+        linear_js_div,
+        linear_kl_div,
+        linear_token_stats,
+    )
+    from ._token_stats import TokenStats, token_stats
 
 __all__ = [
     "Head",

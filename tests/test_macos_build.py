@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -132,6 +133,35 @@ def test_an_unexported_symbol_is_caught(build):
     command = entry["command"].split(" -o ")[0] + f" -o unexported.o -c {shlex.quote(str(source))}"
     broken = compile_object({**entry, "command": command, "output": "unexported.o"})
     assert missing_symbols([broken], MACOS_VERSIONS[0]) == {"__ZN3mlx4core5metal14gpu_core_countEv"}
+
+
+def test_the_module_needs_no_framework(build, objects):
+    """MLX's CMake target names some inside Xcode, which the command line tools alone lack."""
+    assert "framework" not in (build / "CMakeFiles/_core.dir/link.txt").read_text()
+    symbols = [symbol.name for binary in map(read_binary, objects) for symbol in binary.symbols]
+    assert not [name for name in symbols if re.match(r"_(CF|NS|MTL|OBJC_CLASS|cblas_)", name)]
+
+
+@pytest.mark.parametrize(
+    "libcxx, reason",
+    [
+        (b"/usr/lib/libc++.1.dylib", None),
+        (b"@rpath/libc++.1.dylib\0\0", "loads @rpath/libc++.1.dylib, but MLX loads /usr/lib/"),
+        (b"/usr/lib/libfoo.1.dylib", "loads no shared libc++"),
+    ],
+    ids=["the system's", "another", "static"],
+)
+def test_a_build_against_another_libcxx_is_refused(build, tmp_path, libcxx, reason):
+    import cmake
+
+    rules = (build / "CMakeFiles/_core.dir/build.make").read_text()
+    (step,) = re.findall(r"-DMODULE=\S*_core\S* (-DLIBMLX=\S+ -P \S+)", rules)
+    module = (mlx_for_macos(MACOS_VERSIONS[0]) / "lib/libmlx.dylib").read_bytes()
+    (tmp_path / "module").write_bytes(module.replace(b"/usr/lib/libc++.1.dylib", libcxx))
+    command = [Path(cmake.CMAKE_BIN_DIR, "cmake"), f"-DMODULE={tmp_path / 'module'}", *step.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert bool(done.returncode) == bool(reason)
+    assert (reason or "") in " ".join(done.stderr.split())
 
 
 def test_the_module_finds_mlx_at_run_time(build):

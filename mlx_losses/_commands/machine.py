@@ -3,11 +3,10 @@
 import ctypes
 import platform
 import sys
-from importlib.metadata import version
 
 import mlx.core as mx
 
-from .. import _core, _settings
+from .. import __version__, _build, _core, _settings
 
 
 def _blas() -> str:
@@ -21,17 +20,22 @@ def _blas() -> str:
     return " ".join(config().decode().split()[:2])
 
 
+def uses_gpu() -> bool:
+    return mx.default_device() == mx.gpu
+
+
 def describe() -> dict[str, str]:
     cpu = mx.device_info(mx.Device(mx.cpu)).get("device_name", platform.machine())
     facts = {
-        "mlx-losses": version("mlx-losses"),
-        "mlx": version("mlx"),
+        "mlx-losses": __version__,
+        "mlx": _build.MLX_VERSION,
+        "build": f"{_build.COMPILER}, nanobind {_build.NANOBIND_VERSION}",
         "python": platform.python_version(),
         "system": platform.platform(),
         "cpu": f"{cpu}, {_core.instruction_sets()[0]}, {_settings.THREAD_COUNT} threads",
         "blas": _blas(),
     }
-    if mx.default_device() == mx.gpu:
+    if uses_gpu():
         facts["gpu"] = str(mx.device_info()["device_name"])
     if _settings.use_reference():
         facts["settings"] = "MLX_LOSSES_REFERENCE=1"
