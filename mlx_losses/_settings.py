@@ -1,6 +1,8 @@
 """The environment variables."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from . import _core
 
@@ -11,6 +13,17 @@ def use_reference() -> bool:
     if value not in ("", "0", "1"):
         raise ValueError(f"[mlx_losses] MLX_LOSSES_REFERENCE must be 0 or 1, not {value!r}.")
     return value == "1"
+
+
+@contextmanager
+def kernels_on() -> Iterator[None]:
+    """Sets `MLX_LOSSES_REFERENCE` aside for a block."""
+    value = os.environ.pop("MLX_LOSSES_REFERENCE", None)
+    try:
+        yield
+    finally:
+        if value is not None:
+            os.environ["MLX_LOSSES_REFERENCE"] = value
 
 
 def _read_thread_count() -> int:

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 
+import emulator
 import mlx.core as mx
 import mlx_lm
 import numpy as np
@@ -12,11 +13,12 @@ import tiny_models
 from mlx_lm import lora as stock
 from mlx_lm.models import llama
 from mlx_lm.tuner.callbacks import TrainingCallback
-from toolchain import ROOT, UNCOMPILED, launch_two, run
+from toolchain import ROOT, UNCOMPILED, launch_two, linux_only, run
 from twins import assert_same_trees
 
 from mlx_losses import _core
-from mlx_losses._commands import lora
+from mlx_losses._commands import lora, machine
+from mlx_losses._commands.check import kernels
 
 FLAGS = "--train --iters 4 --batch-size 2 --num-layers 1 --optimizer sgd --learning-rate 0.01"
 
@@ -26,6 +28,7 @@ def folder(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("lora"), np.random.default_rng(0)
     tiny_models.save(folder / "student", "llama")
     tiny_models.save(folder / "teacher", "qwen3")
+    tiny_models.save(folder / "capped", "gemma2")
     tiny_models.save(folder / "stranger", "llama", vocab_size=128)
     for name in ("train", "valid", "test"):
         texts = [" ".join(map(str, random.integers(2, 96, 12))) for _ in range(4)]
@@ -55,13 +58,13 @@ def command(folder, tmp_path, monkeypatch, capsys):
     """Runs ours or mlx-lm's in this process."""
     monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
 
-    def run_it(name, flags, is_stock=False):
+    def run_it(name, flags, is_stock=False, has_kernels=True):
         log, words = Log(), arguments(folder, tmp_path / name, flags)
         monkeypatch.setattr(stock, "get_reporting_callbacks", lambda *_, **__: log)
         monkeypatch.setattr(sys, "argv", ["lora", *words])
         _core.take_kernel_counts()
         stock.main() if is_stock else lora.main(words)
-        assert (sum(_core.take_kernel_counts()) == 0) == is_stock
+        assert (sum(_core.take_kernel_counts()) > 0) == (has_kernels and not is_stock)
         log.test = re.findall(r"Test loss (\d+\.\d+)", capsys.readouterr().out)
         log.adapters = mx.load(str(tmp_path / name / "adapters.safetensors"))
         return log
@@ -138,3 +141,58 @@ def test_the_comparison_example(folder):
     flags = ["--model", folder / "student", "--tokens", "32", "--steps", "3"]
     output = run(sys.executable, script, *flags, env=UNCOMPILED)
     assert float(re.search(r"losses differ by at most (\S+)", output)[1]) < 1e-3
+
+
+@pytest.fixture
+def checked_cases(monkeypatch):
+    """Has the command take this machine for one with a GPU, and lists what it checks there."""
+    cases, check_case = [], kernels.check_case
+    monkeypatch.setattr(machine, "uses_gpu", lambda: True)
+    monkeypatch.setattr(kernels, "check_case", lambda c, n: cases.append(c) or check_case(c, n))
+    return cases
+
+
+@pytest.mark.parametrize(
+    "flags, names",
+    [
+        ("", {"cross_entropy_float32_int64_lean"}),
+        (
+            "--teacher {}/capped",
+            {"cross_entropy_float32_int64_lean", "kl_logits_float32_float32"},
+        ),
+    ],
+)
+def test_a_gpu_first_checks_the_kernels_that_it_will_use(command, folder, request, flags, names):
+    flags = f"{FLAGS} {flags.format(folder)}"
+    unchecked = command("unchecked", flags)
+    cases = request.getfixturevalue("checked_cases")
+    assert command("checked", flags).training == unchecked.training
+    assert {case.variant.name().removeprefix("mlx_losses_") for case in cases} == names
+    assert {case.shape[1] for case in cases} == {tiny_models.VOCABULARY}
+
+
+def test_the_reference_needs_no_check(command, checked_cases, monkeypatch):
+    monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
+    assert command("plain", FLAGS, has_kernels=False).training
+    assert not checked_cases
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "fault, compiler_error, phrase",
+    [
+        ("buffer(4)", "", "The kernel mlx_losses_cross_entropy_float32_int64_lean is wrong"),
+        ("buffer(3)", "error: no such thing", "no such thing"),
+    ],
+    ids=["wrong", "does not compile"],
+)
+def test_a_bad_kernel_stops_it(command, checked_cases, tmp_path, fault, compiler_error, phrase):
+    device = emulator.gpu(
+        None, "mlx_losses_cross_entropy_float32_int64", lambda s: s.replace("buffer(3)", fault)
+    )
+    with (
+        emulator.running(device, compiler_error=compiler_error),
+        pytest.raises(SystemExit, match=rf"(?s){phrase}.*MLX_LOSSES_REFERENCE=1"),
+    ):
+        command("bad", FLAGS)
+    assert not (tmp_path / "bad/adapters.safetensors").exists()

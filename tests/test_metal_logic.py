@@ -10,7 +10,7 @@ from toolchain import linux_only
 
 import mlx_losses as ml
 from mlx_losses import _core
-from mlx_losses._commands import check
+from mlx_losses._commands.check import kernels as check
 
 pytestmark = linux_only
 
@@ -45,7 +45,7 @@ def test_variants(sanitizer, thread_limit):
             assert in_place > 0
 
 
-@pytest.mark.parametrize("kernel", check.kernels())
+@pytest.mark.parametrize("kernel", check.names())
 @pytest.mark.parametrize("sanitizer", ["address and undefined", "thread"])
 def test_cut_rows(sanitizer, kernel):
     *_, case = check.cases(kernel)

@@ -9,6 +9,8 @@ from unittest.mock import patch
 from .._arguments import Call
 from .._lm.objective import Objective, counts_first_pad, import_mlx_lm
 from ..lm import make_loss
+from . import machine
+from .check import preflight
 
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +47,12 @@ def _run(lora: Any, stock_run: Any, args: SimpleNamespace) -> None:
 
     def loss_for(model: Any, **options: Any) -> Any:
         try:
-            return make_loss(model, **shared, **options)
+            loss = make_loss(model, **shared, **options)
         except ValueError as error:
             raise SystemExit(str(error)) from None
+        if machine.uses_gpu():
+            preflight.check_or_exit(model, loss)
+        return loss
 
     def train(model: Any, **keywords: Any) -> None:
         # mlx-lm validates with the loss that it trains with, but in evaluation mode.

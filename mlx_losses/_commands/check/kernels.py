@@ -1,4 +1,4 @@
-"""`check`: every kernel on every device, against its plain formula in float64."""
+"""Checks kernels on the default device, against their plain formulas in float64."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from itertools import permutations, product
 import mlx.core as mx
 import numpy as np
 
-from .. import _accuracy, _core
-from . import machine, measure
+from ... import _accuracy, _core
+from .. import measure
 
 Shape = tuple[int, int]
 
@@ -34,7 +34,7 @@ class Setting:
             _core.Side(_core.Space[space], *scaling)
             for space, scaling in zip(self.spaces, scalings, strict=True)
         )
-        z_loss = 0.01 if self.has_extras else 0.0
+        z_loss = 0.01 if self.smoothing else 0.0
         return _core.Options(1, inputs, targets, self.smoothing, z_loss, eps=2**-10, beta=0.25)
 
 
@@ -65,6 +65,9 @@ class Result:
     @property
     def passed(self) -> bool:
         return self.error <= 1 and self.repeatable
+
+    def __str__(self) -> str:
+        return f"error {self.error:.3g}{'' if self.repeatable else ', and runs differ'}"
 
 
 @cache
@@ -146,38 +149,5 @@ def cases(kernel: str) -> Iterator[Case]:
         yield Case(variant, CUT_ROW, setting)
 
 
-def kernels() -> list[str]:
+def names() -> list[str]:
     return list(dict.fromkeys(variant.kernel for variant in _core.gpu_variants()))
-
-
-def _report(device: str, kernel: str) -> bool:
-    try:
-        results = {case: check_case(case, REPEATS) for case in cases(kernel)}
-    except RuntimeError as error:
-        print(f"{device:<8}{kernel:<28}FAILED: {error}")
-        return False
-    worst = max(result.error for result in results.values())
-    failures = [(case, result) for case, result in results.items() if not result.passed]
-    print(
-        f"{device:<8}{kernel:<28}{len(results):>5}{worst:>13.2f}  {'FAILED' if failures else 'ok'}",
-        flush=True,
-    )
-    for case, result in failures:
-        race = "" if result.repeatable else ", and runs differ"
-        print(f"    {case}: error {result.error:.3g}{race}")
-    return not failures
-
-
-def main() -> int:
-    machine.show(machine.describe())
-    print(f"{'device':<8}{'kernel':<28}cases  worst error")
-    devices = {"cpu": mx.cpu} | ({"gpu": mx.gpu} if mx.default_device() == mx.gpu else {})
-    passed = True
-    for name, device in devices.items():
-        with mx.stream(mx.Device(device)):
-            passed &= all([_report(name, kernel) for kernel in kernels()])
-    print("\nAn error of 1 is the tolerance; rounding to half precision alone comes close to it.")
-    print(f"Each case ran {REPEATS + 1} times.")
-    if not passed:
-        print("Please report this output. Meanwhile, MLX_LOSSES_REFERENCE=1 avoids the kernels.")
-    return 0 if passed else 1

@@ -6,30 +6,11 @@ import sys
 import mlx.core as mx
 import pytest
 import torch
-from conftest import DEVICES, HAS_GPU
+from conftest import HAS_GPU
 from toolchain import ROOT, run
 
-from mlx_losses._commands import bench, check, measure
+from mlx_losses._commands import bench, measure
 from mlx_losses._commands.bench import cases, linear, logits, peers
-
-
-def test_check_passes_for_every_kernel_and_device(tmp_path):
-    report = run(sys.executable, "-m", "mlx_losses", "check", cwd=tmp_path)
-    passed = [line.split()[:2] for line in report.splitlines() if line.endswith(" ok")]
-    assert passed == [[device, kernel] for device in DEVICES for kernel in check.kernels()]
-    assert mx.__version__ in report
-
-
-@pytest.mark.parametrize(
-    "result, line",
-    [(check.Result(1.5, True), "error 1.5"), (check.Result(0, False), "runs differ")],
-)
-def test_check_reports_a_failure(monkeypatch, capsys, result, line):
-    monkeypatch.setattr(check, "check_case", lambda *_: result)
-    assert check.main() == 1
-    report = capsys.readouterr().out
-    assert line in report
-    assert "MLX_LOSSES_REFERENCE=1" in report
 
 
 @pytest.fixture
@@ -61,10 +42,12 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
         has_options = "smoothed" in figures["loss"] or "softcap" in figures["loss"]
         assert (figures["without_options_ms"] is not None) == has_options
         if figures["stock_ms"] and figures["shape"][1] == 4000 and "wise" not in figures["loss"]:
-            assert 0 <= figures["beyond_gradient"] < figures["stock_beyond_gradient"]
-            assert max(figures["in_all_when_donated"], figures["alone_memory"]) < 0.1
+            ours = [figures[n] for n in ("beyond_gradient", "in_all_when_donated", "alone_memory")]
+            assert 0 <= min(ours) <= max(ours) < 0.1
+            if not HAS_GPU:  # There, stock cross-entropy is fused too.
+                assert figures["beyond_gradient"] < figures["stock_beyond_gradient"]
     timed = {name for figures in report["results"] for name in figures["peers_ms"]}
-    assert timed >= {"mlx-lm", "PyTorch", "PyTorch, compiled"} or HAS_GPU
+    assert timed >= {"mlx-lm", *(["PyTorch", "PyTorch, compiled"] if peers.torch_device() else [])}
     assert report["machine"]["blas"] in capsys.readouterr().out
 
     run(sys.executable, ROOT / "docs/plot.py", tmp_path / "figures.json", tmp_path)

@@ -1,0 +1,158 @@
+"""Checks what the extension assumes of MLX's internals, where a change would raise no error.
+
+Each function runs on the default device, and says whether its assumption holds.
+"""
+
+import mmap
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from ... import _core, cross_entropy, linear_cross_entropy
+from .. import measure
+
+Loss: TypeAlias = Callable[[mx.array], mx.array]
+
+_ROWS, _CLASSES = 8, 512
+
+
+def _logits() -> mx.array:
+    return mx.array(np.random.default_rng(0).normal(0, 2, (_ROWS, _CLASSES)))
+
+
+def _ours(logits: mx.array) -> mx.array:
+    return cross_entropy(logits, list(range(_ROWS)))
+
+
+def _ordinary(logits: mx.array) -> mx.array:
+    return mx.logsumexp(logits, -1) - (logits * mx.eye(_ROWS, _CLASSES)).sum(-1)
+
+
+def _step(loss: Loss) -> Callable[[mx.array], Any]:
+    return mx.value_and_grad(lambda x: loss(x).sum())
+
+
+def _are_close(got: Any, want: Any) -> bool:
+    pairs = zip(got, want, strict=True)
+    return all(mx.abs(a - b).max() <= 1e-4 * mx.abs(b).max() for a, b in pairs)
+
+
+def _agrees(program: Callable[[Loss], Any]) -> bool:
+    """Whether the program gives the same arrays with our loss as with ordinary ops."""
+    return _are_close(program(_ours), program(_ordinary))
+
+
+def _kernel_counts(results: Any) -> tuple[int, int, int]:
+    _core.take_kernel_counts()
+    mx.eval(results)
+    return _core.take_kernel_counts()
+
+
+def loss_and_gradient_fuse() -> bool:
+    """A node of the graph can be given more inputs and outputs, also while it is compiled."""
+    want = _step(_ordinary)(_logits())
+    results = [step(_logits()) for step in (_step(_ours), mx.compile(_step(_ours)))]
+    return all(_kernel_counts(got)[:2] == (0, 1) and _are_close(got, want) for got in results)
+
+
+def cycles_are_seen() -> bool:
+    """An array's status and inputs show whether a cotangent needs its own loss."""
+    return _agrees(lambda loss: _step(lambda x: loss(x).square())(_logits()))
+
+
+def outer_gradients_survive() -> bool:
+    """An edited node that is evaluated under an outer `grad` stays in the graph."""
+
+    def program(loss: Loss) -> Any:
+        def penalty(factors: mx.array) -> mx.array:
+            (value,), (gradient,) = mx.vjp(loss, [_logits()], [2 * factors])
+            mx.eval(value)
+            return gradient.square()
+
+        return _step(penalty)(mx.ones(_ROWS))
+
+    return _agrees(program)
+
+
+def unused_results_are_seen() -> bool:
+    """The zero cotangent of an unused result is recognized, and meets no infinite slope."""
+
+    def program(loss: Loss) -> Any:
+        def value(x: mx.array) -> mx.array:
+            return mx.vjp(loss, [_logits() * (1 + x[:, None])], [mx.sqrt(x)])[0][0]
+
+        return _step(value)(mx.arange(_ROWS) / _ROWS)
+
+    return _agrees(program)
+
+
+def second_derivatives_hold() -> bool:
+    """Ops of one name, type and stream can share a primitive."""
+    return _agrees(lambda loss: _step(lambda x: _step(loss)(x)[1].square())(_logits()))
+
+
+def views_are_copied() -> bool:
+    """`contiguous` gives a kernel whole rows."""
+    x = _logits()
+    views = [mx.contiguous(x.T).T, x[:, ::-1], mx.broadcast_to(x[0], x.shape)]
+    return _agrees(lambda loss: [result for view in views for result in _step(loss)(view)])
+
+
+def unshared_logits_are_reused() -> bool:
+    """Reference counts show that nothing else holds the logits."""
+    return _kernel_counts(_step(_ours)(measure.unshared_copy(_logits())))[2] == 1
+
+
+def shared_logits_are_kept() -> bool:
+    """A gradient never takes memory that an array, a view or NumPy still holds."""
+    before = np.array(_logits())
+    held, viewed = (measure.unshared_copy(_logits()) for _ in range(2))
+    # Metal borrows whole pages only.
+    lent = np.frombuffer(mmap.mmap(-1, before.nbytes), np.float32).reshape(before.shape)
+    lent[:] = before
+    step = _step(_ours)
+    mx.eval(step(held), step(viewed.flatten().reshape(before.shape)), step(mx.from_dlpack(lent)))
+    return all(np.array_equal(x, before) for x in (np.array(held), np.array(viewed), lent))
+
+
+def traced_options_are_seen() -> bool:
+    """An option that is being differentiated is refused, as it would get no gradient."""
+    try:
+        mx.grad(lambda scale: cross_entropy(_logits()[0], 0, logit_scale=scale * 2))(mx.array(1.0))
+    except ValueError as error:
+        return "not an array" in str(error)
+    return False
+
+
+def random_draws_repeat() -> bool:
+    """The random state can be set back, so that dropout draws alike for loss and gradient."""
+    head = nn.Sequential(nn.Dropout(0.5), nn.Linear(_CLASSES, _ROWS))
+
+    def chunked(x: mx.array) -> mx.array:
+        return linear_cross_entropy(x / 8, head, list(range(_ROWS)))
+
+    def whole(x: mx.array) -> mx.array:
+        return cross_entropy(head(x / 8), list(range(_ROWS)))
+
+    def program(loss: Loss) -> Any:
+        mx.random.seed(0)
+        return [*_step(lambda x: loss(x).square())(_logits()), mx.random.uniform()]
+
+    return _are_close(program(chunked), program(whole))
+
+
+ASSUMPTIONS = [
+    loss_and_gradient_fuse,
+    cycles_are_seen,
+    outer_gradients_survive,
+    unused_results_are_seen,
+    second_derivatives_hold,
+    views_are_copied,
+    unshared_logits_are_reused,
+    shared_logits_are_kept,
+    traced_options_are_seen,
+    random_draws_repeat,
+]
