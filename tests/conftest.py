@@ -58,26 +58,31 @@ class BackEnd:
         assert _core.take_kernel_counts()[:2] == expected
 
 
+def _use_device(device):
+    """On the CPU, `mx.compile` runs a C++ compiler for a second per fused op. So there it makes
+    all its other passes in every test, and fuses only in those that ask for `fusion`."""
+    mx.set_default_device(device)
+    set_fusion(device == mx.gpu)
+
+
 def _use(name, monkeypatch):
     if name in FORMULAS:
         monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
     elif name in _core.instruction_sets():
         _core.use_instruction_set(name)
-    mx.set_default_device(mx.gpu if name.endswith("gpu") else mx.cpu)
+    _use_device(mx.gpu if name.endswith("gpu") else mx.cpu)
     with emulator.running(EMULATED[name]()) if name in EMULATED else nullcontext():
         yield BackEnd(name)
 
 
 @pytest.fixture
-def fusion():
-    """On the CPU, `mx.compile` runs a C++ compiler for a second per fused op. So it makes all its
-    other passes in every test, and fuses only in those that ask."""
+def fusion(device):
     set_fusion(True)
 
 
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
-    set_fusion(HAS_GPU)
+    _use_device(mx.gpu if HAS_GPU else mx.cpu)
     monkeypatch.delenv("MLX_LOSSES_REFERENCE", raising=False)
     mx.random.seed(0)
     _core.take_kernel_counts()
@@ -105,7 +110,7 @@ def device_or_reference(request, monkeypatch):
 
 @pytest.fixture
 def cpu():
-    mx.set_default_device(mx.cpu)
+    _use_device(mx.cpu)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from toolchain import lacks
 import mlx_losses as ml
 from mlx_losses._commands.measure import peak_bytes
 from mlx_losses._linear import matrix
+from mlx_losses._linear.projection import CPU_TOKENS, GPU_TOKENS
 
 CHUNKS = 3
 
@@ -80,8 +81,8 @@ def test_steps_leave_nothing_behind(device, no_buffer_cache):
 
 
 @pytest.fixture
-def fast_matmul(cpu):
-    if not matrix._has_fast_blas():
+def fast_matmul(device):
+    if device.name == "cpu" and not matrix._has_fast_blas():
         lacks("OpenBLAS")
 
 
@@ -117,24 +118,30 @@ def test_memory_stops_growing_with_the_tokens(fast_matmul):
     ids=["alone", "compiled", "checkpointed", "two passes", "distilled"],
 )
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
-def test_a_few_chunks_are_alive_at_most(fast_matmul, dtype, step):
-    chunk = 512 * 4096 * dtype.size
-    assert peak_bytes(step(*operands(16 * 512, 8, 4096, dtype))) < 4 * chunk + (16 << 20)
+def test_a_few_chunks_are_alive_at_most(device, fast_matmul, dtype, step):
+    # A GPU's chunks must dwarf the workspace of its matmul.
+    tokens, classes = (GPU_TOKENS, 32768) if device.name == "gpu" else (CPU_TOKENS, 4096)
+    chunk = tokens * classes * dtype.size
+    assert peak_bytes(step(*operands(16 * tokens, 8, classes, dtype))) < 4 * chunk + (16 << 20)
 
 
 @pytest.mark.parametrize("wanted", [0, (0, 1)], ids=["frozen", "trained"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 @pytest.mark.parametrize("tokens", [8, 64, 300, 513, 1100])
 def test_the_default_never_takes_more_than_whole_logits(
-    fast_matmul, no_buffer_cache, tokens, dtype, wanted
+    device, fast_matmul, no_buffer_cache, tokens, dtype, wanted
 ):
     width, classes = 256, 16384
     peak = peak_bytes(mx.value_and_grad(linear, wanted)(*operands(tokens, width, classes, dtype)))
     # The logits, the gradients, and some numbers per token.
     whole = (tokens * classes + (tokens + classes * (wanted != 0)) * width) * dtype.size
+    if device.name == "gpu":  # Its matmuls take a workspace too.
+        step = mx.value_and_grad(lambda h, w, t: ml.cross_entropy(h @ w.T, t).mean(), wanted)
+        whole = max(whole, peak_bytes(step(*operands(tokens, width, classes, dtype))))
     assert peak <= whole + 100 * tokens
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_quantized_head_is_never_converted_whole(fast_matmul):
     hidden, weight, targets = operands(1024, 512, 16384)
     head = nn.Linear(512, 16384, bias=False).to_quantized()
