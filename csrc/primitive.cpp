@@ -5,8 +5,8 @@
 
 #include <atomic>
 #include <sstream>
-#include <unordered_set>
 
+#include "csrc/arrays.h"
 #include "csrc/fusion.h"
 #include "csrc/ownership.h"
 #include "csrc/plan.h"
@@ -163,14 +163,7 @@ void FusedLoss::eval_gpu(const Arrays& operands, Arrays& outputs) {
 
 std::vector<Launch> launches_under(const mx::array& result) {
   std::vector<Launch> launches;
-  std::unordered_set<std::uintptr_t> seen;
-  for (Arrays pending{result}; !pending.empty();) {
-    const mx::array node = pending.back();
-    pending.pop_back();
-    if (!node.has_primitive() || !seen.insert(node.id()).second) {
-      continue;
-    }
-    pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+  for (const mx::array& node : nodes_under({result})) {
     const auto* fused = dynamic_cast<const FusedLoss*>(&node.primitive());
     if (const mx::array loss = node.outputs()[0]; fused && loss.size() > 0) {
       launches.push_back(fused->describe(node.inputs(), loss));

@@ -4,6 +4,7 @@
 #include <string_view>
 #include <unordered_set>
 
+#include "csrc/arrays.h"
 #include "mlx/primitives.h"
 
 namespace mlx_losses {
@@ -31,21 +32,9 @@ bool can_be_shared(std::string_view primitive) {
 
 // Compile never merges nodes that share one primitive object.
 Arrays keep_twins_apart(Arrays results, const std::vector<Arrays>& given) {
-  std::unordered_set<std::uintptr_t> seen;
-  for (const Arrays& arrays : given) {
-    for (const mx::array& array : arrays) {
-      seen.insert(array.id());
-    }
-  }
   using Kind = std::tuple<std::string_view, mx::Dtype::Val, int>;
   std::map<Kind, std::shared_ptr<mx::Primitive>> first_of;
-  for (Arrays pending = results; !pending.empty();) {
-    mx::array node = pending.back();
-    pending.pop_back();
-    if (!node.has_primitive() || !seen.insert(node.id()).second) {
-      continue;
-    }
-    pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+  for (mx::array& node : nodes_under(results, given)) {
     auto& primitive = node.primitive_ptr();
     if (can_be_shared(primitive->name())) {
       const Kind kind{
