@@ -18,6 +18,7 @@ import pytest
 from toolchain import set_fusion
 
 from mlx_losses import _core
+from mlx_losses._commands import measure
 from mlx_losses._linear import matrix
 
 hypothesis.settings.register_profile(
@@ -124,11 +125,8 @@ def converting(cpu, monkeypatch):
 
 @pytest.fixture
 def no_buffer_cache():
-    """MLX would reuse what earlier tests left, and count such a buffer at up to twice the size."""
-    limit = mx.set_cache_limit(0)
-    mx.clear_cache()
-    yield
-    mx.set_cache_limit(limit)
+    with measure.no_buffer_cache():
+        yield
 
 
 @pytest.fixture(params=KERNELS)

@@ -2,10 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
+
+from . import machine
 
 Work = Callable[[], Any]
 
@@ -15,7 +18,7 @@ _ENOUGH_SECONDS = 3
 
 def _seconds(work: Work, submit: Callable[[Any], Any], wait: Callable[[], Any]) -> float:
     """Of one call. A GPU gets several queued, which hides the time to launch them."""
-    calls = 5 if mx.default_device() == mx.gpu else 1
+    calls = 5 if machine.uses_gpu() else 1
     wait()
     start = time.perf_counter()
     for _ in range(calls):
@@ -48,6 +51,17 @@ def peak_bytes(pending: Any) -> int:
     before = mx.get_active_memory()
     mx.eval(pending)
     return max(mx.get_peak_memory() - before, 0)
+
+
+@contextmanager
+def no_buffer_cache() -> Iterator[None]:
+    """The cache would hide a write to freed memory, and count a reused buffer as too large."""
+    limit = mx.set_cache_limit(0)
+    mx.clear_cache()
+    try:
+        yield
+    finally:
+        mx.set_cache_limit(limit)
 
 
 def unshared_copy(x: mx.array) -> mx.array:

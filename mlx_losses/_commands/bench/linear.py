@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import cross_entropy, kl_div, linear_cross_entropy, linear_kl_div
 from ..._arguments import type_name
-from .. import measure
+from .. import machine, measure
 from . import peers
 from .cases import log_softmax
 
@@ -125,9 +125,7 @@ def run(case: Case) -> Figures:
     losses = {}
     for name, loss in _ways(case, head, teacher).items():
         step = mx.value_and_grad(loss, tuple(range(trained)))
-        works[name] = partial(
-            mx.compile(step) if mx.default_device() == mx.gpu else step, *operands
-        )
+        works[name] = partial(mx.compile(step) if machine.uses_gpu() else step, *operands)
         peak = measure.peak_bytes(result := works[name]())
         figures.extra_bytes[name] = peak - gradient_bytes
         losses[name] = result[0].item()

@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import _accuracy
 from ..._arguments import type_name
-from .. import measure
+from .. import machine, measure
 from . import peers
 from .cases import Case
 
@@ -42,7 +42,7 @@ class Figures:
 
 def _floors(case: Case, x: mx.array, t: mx.array) -> list[measure.Work]:
     """A copy of the logits; then one pass that reads both operands, if both are large."""
-    if mx.default_device() == mx.gpu:
+    if machine.uses_gpu():
         return [lambda: -x] + ([] if case.holds[1] == "labels" else [lambda: x + t])
     source = np.array(x.view(mx.uint8))
     result = source.copy()

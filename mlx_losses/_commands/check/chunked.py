@@ -1,8 +1,5 @@
 """Checks a linear loss, which runs in chunks, on the default device: its values and its memory."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import mlx.core as mx
 import numpy as np
 
@@ -11,17 +8,6 @@ from ..._accuracy import Array, to_numpy
 from .. import machine, measure
 
 CHUNKS = 16
-
-
-@contextmanager
-def _no_buffer_cache() -> Iterator[None]:
-    """The cache would hide a write to freed memory, and count a reused buffer as too large."""
-    limit = mx.set_cache_limit(0)
-    mx.clear_cache()
-    try:
-        yield
-    finally:
-        mx.set_cache_limit(limit)
 
 
 def _operands(tokens: int, classes: int, dtype: mx.Dtype) -> list[mx.array]:
@@ -61,7 +47,7 @@ def value_error(dtype: mx.Dtype) -> float:
     in_float32 = 2**-8 if machine.uses_gpu() else 2**-16
     tolerance = {mx.bfloat16: 2**-6, mx.float16: 2**-8}.get(dtype, in_float32)
     operands, errors = _operands(256, 2048, dtype), []
-    with _no_buffer_cache():
+    with measure.no_buffer_cache():
         for place, want in enumerate(_exact(*map(to_numpy, operands))):
             got = to_numpy(_step(*operands)[place])
             errors.append(np.abs(got - want).max() / np.abs(want).max() / tolerance)
@@ -72,7 +58,7 @@ def live_chunks() -> float:
     """The peak memory beyond the results, in chunks of logits."""
     # A GPU's chunks must dwarf the workspace of its matmul.
     size, classes = (512, 32768) if machine.uses_gpu() else (128, 8192)
-    with _no_buffer_cache():
+    with measure.no_buffer_cache():
         results = _step(*_operands(CHUNKS * size, classes, mx.float32))
         peak = measure.peak_bytes(results) - sum(result.nbytes for result in results)
     return peak / (size * classes * mx.float32.size)
