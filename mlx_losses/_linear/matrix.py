@@ -150,7 +150,7 @@ class Matrix(Projection):
         count = _GPU_TILES
         if mx.default_device() == mx.cpu:
             count = -(-self.classes // max(self._tile_classes(tokens), _FEWEST_TILE_CLASSES))
-        count = min(count, max(MOST_STEPS * tokens // (self.tokens or 1), 1))
+        count = min(count, max(MOST_STEPS * tokens // self.tokens, 1))
         return spans(self.classes, -(-self.classes // count))
 
     def chunk_size(self, wanted: list[int]) -> int:

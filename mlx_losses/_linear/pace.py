@@ -25,6 +25,6 @@ class Pace:
 
 
 def spans(length: int, most: int) -> list[slice]:
-    """As few as will do, of about one size. An empty range has one too."""
-    count = max(-(-length // most), 1)
+    """As few as will do, of about one size."""
+    count = -(-length // most)
     return [slice(i * length // count, (i + 1) * length // count) for i in range(count)]

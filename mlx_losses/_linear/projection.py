@@ -99,7 +99,7 @@ class Projection:
         """Tokens per chunk: all of them, unless chunks save more memory than their sums take."""
         size = self._fast_chunk_size(wanted)
         saved = (self.tokens - size) * self.classes * self.dtype.size
-        return size if saved > self._bytes_for_sums(wanted) else max(self.tokens, 1)
+        return size if saved > self._bytes_for_sums(wanted) else self.tokens
 
     def _fast_chunk_size(self, wanted: list[int]) -> int:
         return CPU_TOKENS if mx.default_device() == mx.cpu else GPU_TOKENS
