@@ -45,8 +45,10 @@ endif()
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
   csrc/bindings.cpp
   csrc/fusion.cpp
+  csrc/graph.cpp
   csrc/launch.cpp
   csrc/loss.cpp
+  csrc/nested.cpp
   csrc/pacing.cpp
   csrc/plan.cpp
   csrc/primitive.cpp

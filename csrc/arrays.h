@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "csrc/loss.h"
 #include "mlx/ops.h"
@@ -25,29 +24,6 @@ inline Arrays replace(
     arrays[positions[i]] = values[i];
   }
   return arrays;
-}
-
-// Each op's result that `results` depend on, themselves included, once. The
-// search stops at the arrays in `given`.
-inline Arrays nodes_under(
-    Arrays results,
-    const std::vector<Arrays>& given = {}) {
-  std::unordered_set<std::uintptr_t> seen;
-  for (const Arrays& arrays : given) {
-    for (const mx::array& array : arrays) {
-      seen.insert(array.id());
-    }
-  }
-  Arrays nodes;
-  for (Arrays pending = std::move(results); !pending.empty();) {
-    const mx::array node = pending.back();
-    pending.pop_back();
-    if (node.has_primitive() && seen.insert(node.id()).second) {
-      pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
-      nodes.push_back(node);
-    }
-  }
-  return nodes;
 }
 
 // Under vmap, where an array that is not mapped has the axis -1.

@@ -2,6 +2,9 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
@@ -12,7 +15,9 @@
 #include "csrc/cpu/threads.h"
 #include "csrc/formulas/plain.h"
 #include "csrc/gpu/source.h"
+#include "csrc/graph.h"
 #include "csrc/launch.h"
+#include "csrc/nested.h"
 #include "csrc/pacing.h"
 #include "csrc/primitive.h"
 #include "csrc/reduction.h"
@@ -33,14 +38,24 @@ void bind_losses(nb::module_& m) {
       .value("probs", kProbs);
   nb::class_<Side>(m, "Side")
       .def(
-          nb::init<Space, double, double>(),
+          nb::init<Space, double, double, bool>(),
           "space"_a = kLogits,
           "scale"_a = 1.0,
-          "cap"_a = 0.0)
+          "cap"_a = 0.0,
+          "caps_infinity"_a = false)
       .def_prop_ro("gain", &Side::gain);
   nb::class_<Options>(m, "Options")
       .def(
-          nb::init<int, Side, Side, double, double, double, double, int>(),
+          nb::init<
+              int,
+              Side,
+              Side,
+              double,
+              double,
+              double,
+              double,
+              int,
+              bool>(),
           "row_axes"_a = 1,
           "inputs"_a = Side{},
           "targets"_a = Side{},
@@ -48,7 +63,8 @@ void bind_losses(nb::module_& m) {
           "z_loss"_a = 0.0,
           "eps"_a = 0.0,
           "beta"_a = 0.5,
-          "slices"_a = 1);
+          "slices"_a = 1,
+          "has_mask"_a = false);
   m.def("apply", mlx_losses::apply);
   m.def("total", mlx_losses::total);
   m.def("count_labels", count_labels);
@@ -66,10 +82,11 @@ void bind_losses(nb::module_& m) {
 void bind_chunking(nb::module_& m) {
   m.def("after", after);
   m.def("refuse_vmap", refuse_vmap);
-  // Python's `x[...] = value` would add ops to the graph.
-  m.def("rebind", [](array& x, const array& value) {
-    x.overwrite_descriptor(value);
-  });
+  m.def("nested_vjp", nested::vjp);
+  nb::enum_<Values>(m, "Values")
+      .value("known", Values::kKnown)
+      .value("not_needed_yet", Values::kNotNeededYet)
+      .value("needed_first", Values::kNeededFirst);
   m.def(
       "two_pass",
       [](decltype(Passes::forward) forward,
@@ -78,6 +95,26 @@ void bind_chunking(nb::module_& m) {
          mx::Stream stream) {
         return two_pass({forward, backward}, std::move(operands), stream);
       });
+}
+
+void bind_graph(nb::module_& m) {
+  nb::class_<Op>(m, "Op")
+      .def_prop_ro("name", &Op::name)
+      .def_prop_ro("stream", &Op::stream)
+      .def_prop_ro("identity", &Op::identity)
+      .def("settings", &Op::settings)
+      .def("apply", &Op::apply);
+  m.def("op_of", Op::of);
+  m.def("inputs_of", [](const array& x) { return x.inputs(); });
+  m.def("has_siblings", [](const array& x) { return !x.siblings().empty(); });
+  m.def("identity", [](const array& x) { return x.id(); });
+  m.def("broadcasts_constant", broadcasts_constant);
+  m.def("depends_on", depends_on);
+  m.def(
+      "evaluate_early",
+      evaluate_early,
+      nb::call_guard<nb::gil_scoped_release>());
+  m.def("is_shapeless", is_shapeless);
 }
 
 // What the tests and the commands need to see of the inside.
@@ -120,5 +157,6 @@ void bind_inspection(nb::module_& m) {
 NB_MODULE(_core, m) {
   mlx_losses::bind_losses(m);
   mlx_losses::bind_chunking(m);
+  mlx_losses::bind_graph(m);
   mlx_losses::bind_inspection(m);
 }

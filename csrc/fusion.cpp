@@ -1,8 +1,8 @@
 #include "csrc/fusion.h"
 
-#include <string_view>
 #include <unordered_set>
 
+#include "csrc/graph.h"
 #include "csrc/ownership.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
@@ -13,15 +13,6 @@ namespace {
 // An unbounded search would be quadratic in a loop of losses.
 constexpr size_t kSearchBudget = 256;
 constexpr size_t kFenceSize = 32;
-
-bool is_pending(const mx::array& array) {
-  return array.status() == mx::array::Status::unscheduled;
-}
-
-// By name, since MLX does not export these types.
-bool is_made_by(const mx::array& array, std::string_view primitive) {
-  return array.has_primitive() && array.primitive().name() == primitive;
-}
 
 // Marks `start`'s nearest pending ancestors as seen, breadth first. Returns
 // false if there were more than `budget`.
@@ -80,8 +71,10 @@ Arrays add_gradients(
   return {outputs.begin() + 1, outputs.end()};
 }
 
-void replace_last_input(mx::array node, mx::array input) {
-  node.inputs().back() = std::move(input);
+void replace_last_inputs(const Arrays& outputs, const Arrays& inputs) {
+  for (mx::array output : outputs) {
+    std::ranges::copy(inputs, output.inputs().end() - inputs.size());
+  }
 }
 
 bool is_absent(const mx::array& cotangent) {

@@ -1,5 +1,4 @@
-// Everything that reads or edits MLX's graph beyond what a primitive usually
-// does.
+// The edits of MLX's graph that fuse a loss with its gradient.
 //
 // MLX is lazy: when it asks a loss for its vjp, the loss has not run yet. So
 // the node can take the real cotangent as one more input and the gradients as
@@ -22,8 +21,8 @@ Arrays add_gradients(
     const mx::array& cotangent,
     const std::vector<int>& wanted);
 
-// For a node with one output, which `can_wait_for` what `input` needs.
-void replace_last_input(mx::array node, mx::array input);
+// For the node with these outputs, which `can_wait_for` what `inputs` need.
+void replace_last_inputs(const Arrays& outputs, const Arrays& inputs);
 
 // Whether this is the zero that MLX passes for an output that nothing used.
 bool is_absent(const mx::array& cotangent);

@@ -35,7 +35,9 @@ const Entry& find(std::string_view name) {
 } // namespace
 
 mx::array Loss::in_plain_ops(const Arrays& operands, mx::Stream stream) const {
-  return formula(plain::Rows(operands, options, stream)).array;
+  const plain::Rows rows(operands, options, stream);
+  const plain::Tensor losses = formula(rows);
+  return (rows.ignored ? where(*rows.ignored, 0, losses) : losses).array;
 }
 
 mx::array apply(
@@ -49,7 +51,7 @@ mx::array apply(
   if (loss.form == kElements) {
     loss.options.row_axes = 0;
   }
-  // Labels and class weights may descend from what is differentiated, as
+  // Labels, class weights and masks may descend from what is differentiated, as
   // through an argmax.
   const size_t differentiable = takes_labels(loss.form) ? 1 : 2;
   for (size_t i = differentiable; i < operands.size(); ++i) {
@@ -62,7 +64,7 @@ mx::array apply(
   if (plain || !fits_kernel) {
     return loss.in_plain_ops(operands, stream);
   }
-  if (operands.size() > kClassWeights) {
+  if (operands.size() > kWeights) {
     operands.back() = mx::astype(operands.back(), mx::float32, stream);
   }
   return FusedLoss::make(loss, std::move(operands), {}, stream)[0];

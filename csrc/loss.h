@@ -16,6 +16,8 @@ struct Side {
   Space space = kLogits;
   double scale = 1;
   double cap = 0; // 0 for none.
+  // As a model's own cap does. Otherwise -inf still masks its class.
+  bool caps_infinity = false;
 
   // In the terms of metal/scaling.h.
   double gain() const {
@@ -37,6 +39,7 @@ struct Options {
   double eps;
   double beta;
   int slices; // Of the classes, of which the operands hold one.
+  bool has_mask;
 };
 
 namespace plain {
@@ -47,8 +50,9 @@ class Rows;
 // A loss in plain MLX ops.
 using Formula = plain::Tensor(const plain::Rows&);
 
-// Its operands are the inputs, the targets and perhaps class weights. Targets
-// are int64 labels, one per row, or floats in the shape of the inputs.
+// Its operands are the inputs, the targets, and perhaps class weights or a mask
+// of the rows that count. Targets are int64 labels, one per row, or floats in
+// the shape of the inputs.
 struct Loss {
   const char* name; // Of its kernel too.
   Form form;

@@ -66,6 +66,10 @@ class After : public mx::UnaryPrimitive {
     return {{make(mapped, stream())}, {0}};
   }
 
+  std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
+    return {inputs[0].shape()};
+  }
+
   const char* name() const override {
     return "After";
   }

@@ -15,7 +15,7 @@ using std::int64_t;
 enum Slot {
   kInputs, // (rows, classes)
   kTargets, // (rows, classes), or int64 labels (rows)
-  kClassWeights, // float32 (classes)
+  kWeights, // float32 (classes), or a mask of zeros and ones (rows)
   kCotangent, // float32, like the loss
   kLoss, // float32, in the shape that the kernel's Form gives
   kInputsGrad,

@@ -6,8 +6,8 @@
 #include <atomic>
 #include <sstream>
 
-#include "csrc/arrays.h"
 #include "csrc/fusion.h"
+#include "csrc/graph.h"
 #include "csrc/ownership.h"
 #include "csrc/plan.h"
 #include "mlx/ops.h"
@@ -30,8 +30,11 @@ Params plan(const Loss& loss, const mx::array& inputs, int64_t results) {
   params.inputs_squeeze = options.inputs.squeeze();
   params.targets_gain = options.targets.gain();
   params.targets_squeeze = options.targets.squeeze();
+  params.inputs_cap_infinity = options.inputs.caps_infinity;
+  params.targets_cap_infinity = options.targets.caps_infinity;
   params.label_smoothing = options.label_smoothing;
   params.slices = options.slices;
+  params.has_mask = options.has_mask;
   params.z_loss = options.z_loss;
   params.eps = options.eps;
   params.beta = options.beta;
@@ -90,7 +93,7 @@ std::optional<Launch> FusedLoss::prepare(
   for (size_t i = 0; i < operands.size(); ++i) {
     bind(slot_of(i, operands), operands[i]);
   }
-  params.has_class_weights = launch.arrays[kClassWeights].has_value();
+  params.has_class_weights = launch.arrays[kWeights] && !params.has_mask;
   bind(kLoss, outputs[0]);
   for (size_t i = 0; i < wanted_.size(); ++i) {
     bind(kInputsGrad + wanted_[i], outputs[i + 1]);
@@ -133,8 +136,9 @@ std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
     const Slot slot = slot_of(i, operands);
     const auto [name, expected] = slot == kTargets
         ? std::pair{"targets", takes_labels(loss_.form) ? rows : whole}
-        : slot == kCotangent
-        ? std::pair{"a cotangent", result}
+        : slot == kCotangent ? std::pair{"a cotangent", result}
+        : loss_.options.has_mask
+        ? std::pair{"a mask", rows}
         : std::pair{"class_weights", mx::Shape{whole.back()}};
     if (operands[i].shape() != expected) {
       std::ostringstream message;

@@ -5,6 +5,7 @@
 
 #include "csrc/arrays.h"
 #include "csrc/fusion.h"
+#include "csrc/nested.h"
 #include "csrc/primitive.h"
 #include "csrc/twins.h"
 #include "mlx/ops.h"
@@ -16,11 +17,11 @@ Arrays FusedLoss::in_plain_ops(const Arrays& operands) {
     return {loss_.in_plain_ops(operands, stream())};
   }
   const Arrays own(operands.begin(), operands.end() - 1);
-  auto formula = [&](const Arrays& moving) {
-    return Arrays{loss_.in_plain_ops(replace(own, wanted_, moving), stream())};
+  auto formula = [&](const Arrays& arrays) {
+    return Arrays{loss_.in_plain_ops(arrays, stream())};
   };
   auto [outputs, gradients] =
-      mx::vjp(formula, pick(own, wanted_), {operands.back()});
+      nested::vjp(formula, own, wanted_, {operands.back()}, stream());
   outputs.insert(outputs.end(), gradients.begin(), gradients.end());
   return outputs;
 }
@@ -43,11 +44,11 @@ Arrays FusedLoss::vjp(
   if (fusion::is_absent(cotangents[0])) {
     used.erase(used.begin());
   }
-  auto used_outputs = [&](const Arrays& moving) {
-    return pick(in_plain_ops(replace(operands, argnums, moving)), used);
+  auto used_outputs = [&](const Arrays& arrays) {
+    return pick(in_plain_ops(arrays), used);
   };
-  const auto [_, gradients] =
-      mx::vjp(used_outputs, pick(operands, argnums), pick(cotangents, used));
+  const auto [_, gradients] = nested::vjp(
+      used_outputs, operands, argnums, pick(cotangents, used), stream());
   return keep_twins_apart(gradients, {operands, cotangents});
 }
 
@@ -92,11 +93,9 @@ Arrays FusedLoss::jvp(
     const Arrays& operands,
     const Arrays& tangents,
     const std::vector<int>& argnums) {
-  auto all_outputs = [&](const Arrays& moving) {
-    return in_plain_ops(replace(operands, argnums, moving));
-  };
-  const auto [_, results] =
-      mx::jvp(all_outputs, pick(operands, argnums), tangents);
+  auto outputs = [&](const Arrays& arrays) { return in_plain_ops(arrays); };
+  const Arrays results =
+      nested::jvp(outputs, operands, argnums, tangents, stream());
   return keep_twins_apart(results, {operands, tangents});
 }
 
@@ -108,8 +107,8 @@ std::pair<Arrays, std::vector<int>> FusedLoss::vmap(
   const int batch = batch_size(operands, axes);
   Arrays batched;
   for (size_t i = 0; i < operands.size(); ++i) {
-    if (slot_of(i, operands) == kClassWeights) {
-      if (axes[i] >= 0) { // A kernel has one set of them.
+    if (slot_of(i, operands) == kWeights && !loss_.options.has_mask) {
+      if (axes[i] >= 0) { // A kernel has one set of class weights.
         auto plain = [&](const Arrays& each) { return in_plain_ops(each); };
         return {mx::vmap(plain, axes)(operands), first_axes};
       }

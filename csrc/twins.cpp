@@ -4,7 +4,7 @@
 #include <string_view>
 #include <unordered_set>
 
-#include "csrc/arrays.h"
+#include "csrc/graph.h"
 #include "mlx/primitives.h"
 
 namespace mlx_losses {

@@ -2,35 +2,46 @@
 
 #include "csrc/arrays.h"
 #include "csrc/fusion.h"
+#include "csrc/graph.h"
+#include "csrc/nested.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
-#include "mlx/transforms.h"
 
 namespace mlx_losses {
 namespace {
 
-// (operands..., value) -> value
-class TwoPass : public mx::UnaryPrimitive {
+// (operands..., values...) -> (values...)
+class TwoPass : public mx::Primitive {
  public:
-  TwoPass(mx::Stream stream, Passes passes)
-      : UnaryPrimitive(stream), passes_(std::move(passes)) {}
+  TwoPass(mx::Stream stream, Passes passes, size_t value_count)
+      : Primitive(stream),
+        passes_(std::move(passes)),
+        value_count_(value_count) {}
 
-  static mx::array make(Passes passes, Arrays inputs, mx::Stream stream) {
-    const mx::array value = inputs.back() =
-        mx::stop_gradient(inputs.back(), stream);
-    return mx::array(
-        value.shape(),
-        value.dtype(),
-        std::make_shared<TwoPass>(stream, std::move(passes)),
-        std::move(inputs));
+  static Arrays
+  make(Passes passes, Arrays operands, const Arrays& values, mx::Stream s) {
+    std::vector<mx::Shape> shapes;
+    std::vector<mx::Dtype> dtypes;
+    for (const mx::array& value : values) {
+      operands.push_back(mx::stop_gradient(value, s));
+      shapes.push_back(value.shape());
+      dtypes.push_back(value.dtype());
+    }
+    return mx::array::make_arrays(
+        std::move(shapes),
+        dtypes,
+        std::make_shared<TwoPass>(s, std::move(passes), values.size()),
+        operands);
   }
 
-  void eval_cpu(const Arrays& inputs, mx::array& output) override {
-    output.copy_shared_buffer(inputs.back());
+  void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    for (size_t i = 0; i < value_count_; ++i) {
+      outputs[i].copy_shared_buffer(inputs[inputs.size() - value_count_ + i]);
+    }
   }
 
-  void eval_gpu(const Arrays& inputs, mx::array& output) override {
-    eval_cpu(inputs, output);
+  void eval_gpu(const Arrays& inputs, Arrays& outputs) override {
+    eval_cpu(inputs, outputs);
   }
 
   Arrays vjp(
@@ -38,51 +49,59 @@ class TwoPass : public mx::UnaryPrimitive {
       const Arrays& cotangents,
       const std::vector<int>& argnums,
       const Arrays& outputs) override {
-    const bool gives_value = fusion::can_wait_for(outputs[0], cotangents[0]);
-    const Arrays results = passes_.backward(
-        operands_of(inputs), cotangents[0], argnums, gives_value);
-    if (gives_value) {
-      fusion::replace_last_input(
-          outputs[0], mx::stop_gradient(results[0], stream()));
+    std::map<int, mx::array> present;
+    for (size_t i = 0; i < value_count_; ++i) {
+      if (!fusion::is_absent(cotangents[i])) {
+        present.emplace(i, cotangents[i]);
+      }
     }
-    return {results.begin() + 1, results.end()};
+    if (present.empty()) { // The caller's own zeros.
+      present.emplace(0, cotangents[0]);
+    }
+    auto [values, gradients] = passes_.backward(
+        operands_of(inputs), present, argnums, state_of(outputs, present));
+    for (mx::array& value : values) {
+      value = mx::stop_gradient(value, stream());
+    }
+    fusion::replace_last_inputs(outputs, values);
+    return gradients;
   }
 
   Arrays jvp(
       const Arrays& inputs,
       const Arrays& tangents,
       const std::vector<int>& argnums) override {
-    auto forward = [&](const Arrays& moving) {
-      return Arrays{
-          passes_.forward(replace(operands_of(inputs), argnums, moving))};
-    };
-    return mx::jvp(forward, pick(inputs, argnums), tangents).second;
+    return nested::jvp(
+        passes_.forward, operands_of(inputs), argnums, tangents, stream());
   }
 
   // One node for each slice, since the passes know one shape.
   std::pair<Arrays, std::vector<int>> vmap(
       const Arrays& inputs,
       const std::vector<int>& axes) override {
-    const int slices = batch_size(inputs, axes);
-    if (slices == 0) {
-      return {{batch_first(inputs.back(), axes.back(), 0, stream())}, {0}};
-    }
-    Arrays values;
-    for (int slice = 0; slice < slices; ++slice) {
+    std::vector<Arrays> slices;
+    for (int slice = 0; slice < batch_size(inputs, axes); ++slice) {
       Arrays own = inputs;
       for (size_t i = 0; i < own.size(); ++i) {
         if (axes[i] >= 0) {
           own[i] = take_slice(own[i], slice, axes[i]);
         }
       }
-      values.push_back(make(passes_, std::move(own), stream()));
+      const Arrays values(own.end() - value_count_, own.end());
+      slices.push_back(make(passes_, operands_of(own), values, stream()));
     }
-    return {{mx::stack(values, stream())}, {0}};
-  }
-
-  std::vector<mx::Shape> output_shapes(const Arrays&) override {
-    throw std::invalid_argument(
-        "[mlx_losses] A linear loss cannot be compiled with shapeless=True.");
+    Arrays results;
+    for (size_t i = 0; i < value_count_; ++i) {
+      Arrays parts;
+      for (const Arrays& slice : slices) {
+        parts.push_back(slice[i]);
+      }
+      const size_t input = inputs.size() - value_count_ + i;
+      results.push_back(
+          parts.empty() ? batch_first(inputs[input], axes[input], 0, stream())
+                        : mx::stack(parts, stream()));
+    }
+    return {results, std::vector<int>(value_count_, 0)};
   }
 
   const char* name() const override {
@@ -91,6 +110,23 @@ class TwoPass : public mx::UnaryPrimitive {
 
  private:
   Passes passes_;
+  size_t value_count_;
+
+  static Values state_of(
+      const Arrays& values,
+      const std::map<int, mx::array>& cotangents) {
+    if (!is_pending(values[0])) {
+      return Values::kKnown;
+    }
+    for (const mx::array& value : values) {
+      for (const auto& [_, cotangent] : cotangents) {
+        if (!fusion::can_wait_for(value, cotangent)) {
+          return Values::kNeededFirst;
+        }
+      }
+    }
+    return Values::kNotNeededYet;
+  }
 
   // `mx::take` refuses an empty array.
   mx::array take_slice(const mx::array& array, int slice, int axis) {
@@ -102,16 +138,16 @@ class TwoPass : public mx::UnaryPrimitive {
     return mx::reshape(array, shape, stream());
   }
 
-  static Arrays operands_of(const Arrays& inputs) {
-    return {inputs.begin(), inputs.end() - 1};
+  Arrays operands_of(const Arrays& inputs) const {
+    return {inputs.begin(), inputs.end() - value_count_};
   }
 };
 
 } // namespace
 
-mx::array two_pass(const Passes& passes, Arrays operands, mx::Stream stream) {
-  operands.push_back(passes.forward(operands));
-  return TwoPass::make(passes, std::move(operands), stream);
+Arrays two_pass(const Passes& passes, Arrays operands, mx::Stream stream) {
+  const Arrays values = passes.forward(operands);
+  return TwoPass::make(passes, std::move(operands), values, stream);
 }
 
 } // namespace mlx_losses

@@ -60,6 +60,7 @@ INLINE float at_least_zero(float loss) {
 // KL(p || q)
 template <typename Row>
 INLINE void kl_logits(thread Row& row) {
+  const bool counted = row.apply_mask();
   const SoftmaxPair<Row> pair = find_softmaxes(row);
   const Scaling scaling = row.scaling_of(kOfInputs);
   const float cotangent = row.cotangent();
@@ -83,7 +84,8 @@ INLINE void kl_logits(thread Row& row) {
           step, scaling.unsquash(c.excess * scale, c.inputs.slope));
     }
   }
-  row.set_loss(at_least_zero(row.total(sum)));
+  const float loss = at_least_zero(row.total(sum));
+  row.set_loss(counted ? loss : 0.0f);
   if (!third_sweep) {
     return;
   }
@@ -127,6 +129,7 @@ INLINE MixtureTerms mixture_terms(Comparison c, const constant Params* params) {
 // beta * KL(p || m) + (1 - beta) * KL(q || m), for beta strictly inside (0, 1).
 template <typename Row>
 INLINE void js_logits(thread Row& row) {
+  const bool counted = row.apply_mask();
   const SoftmaxPair<Row> pair = find_softmaxes(row);
   const float cotangent = row.cotangent();
 
@@ -140,7 +143,7 @@ INLINE void js_logits(thread Row& row) {
   }
   const Backward inputs = row.total(input_sums);
   const Backward targets = row.total(target_sums);
-  row.set_loss(at_least_zero(inputs.sum() + targets.sum()));
+  row.set_loss(counted ? at_least_zero(inputs.sum() + targets.sum()) : 0.0f);
 
   for (Step step = row.sweep(row.wants_grad()); step.more(); step.next()) {
     const Comparison c = pair.compare(row, step);

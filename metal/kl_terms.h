@@ -84,6 +84,7 @@ INLINE void kl_of_terms(thread Row& row) {
 
 template <typename Row>
 INLINE void kl_given(thread Row& row) {
+  row.apply_mask(); // The sum of no terms is 0.
   kl_of_terms<false>(row);
 }
 
@@ -95,6 +96,7 @@ INLINE void kl_given_elementwise(thread Row& row) {
 // One side is logits, which become log-probabilities as they are read.
 template <typename Row>
 INLINE void kl_mixed(thread Row& row) {
+  const bool counted = row.apply_mask();
   const bool of_inputs = row.params->inputs_space == kLogits;
   auto exps = row.exps_of(of_inputs ? kOfInputs : kOfTargets);
   for (Step step = row.sweep(); step.more(); step.next()) {
@@ -140,7 +142,8 @@ INLINE void kl_mixed(thread Row& row) {
     }
     if (round == 0) {
       // Logits without a softmax give NaN, even beside targets that are all 0.
-      row.set_loss(row.total(sum) + (log_sum - log_sum));
+      const float loss = row.total(sum) + (log_sum - log_sum);
+      row.set_loss(counted ? loss : 0.0f);
       backward = row.total(sums);
     }
   }

@@ -29,7 +29,10 @@ struct Params {
   float inputs_squeeze;
   float targets_gain;
   float targets_squeeze;
+  int32_t inputs_cap_infinity; // Whether the cap bounds -inf too.
+  int32_t targets_cap_infinity;
   int32_t has_class_weights;
+  int32_t has_mask; // In place of the class weights.
   int32_t slices;
   float label_smoothing;
   float z_loss;

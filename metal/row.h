@@ -86,6 +86,25 @@ class Row {
     next_partial = index * kMaxPartials * p->parts;
   }
 
+  // Says whether the row counts. If not, this writes zeros for its gradients
+  // and leaves its sweeps empty. A loss that takes a mask calls it first.
+  INLINE bool apply_mask() thread {
+    if (!params->has_mask || !exists() || buffers.weights[index] != 0.0f) {
+      return true;
+    }
+    for (Step step = sweep(); step.more(); step.next()) {
+      if (params->inputs_grad) {
+        set_inputs_grad(step, filled(0.0f));
+      }
+      if (params->targets_grad) {
+        set_targets_grad(step, filled(0.0f));
+      }
+    }
+    last_sweep = -1; // As in the rows that count.
+    length = 0;
+    return false;
+  }
+
   INLINE Step sweep(bool needed = true) thread {
     ++last_sweep;
     const bool due = !has_stages() || last_sweep == params->stage;
@@ -152,17 +171,20 @@ class Row {
     if (kKeepsRows && step.start < params->kept_classes &&
         step.moves_whole(params->aligned)) {
       keeping_sweep = keeping_sweep < 0 ? last_sweep : keeping_sweep;
-      return load_kept(
+      const Pack kept = load_kept(
           buffers,
           origin + step.start,
           step.start / kPackSize,
           keeping_sweep == last_sweep);
+      return for_cap(step, kept, params->inputs_cap_infinity);
     }
-    return step.read(buffers.inputs, origin, params->aligned, padding);
+    const Pack x = step.read(buffers.inputs, origin, params->aligned, padding);
+    return for_cap(step, x, params->inputs_cap_infinity);
   }
 
   INLINE Pack targets(Step step, float padding = -kInfinity) const thread {
-    return step.read(buffers.targets, origin, params->aligned, padding);
+    const Pack x = step.read(buffers.targets, origin, params->aligned, padding);
+    return for_cap(step, x, params->targets_cap_infinity);
   }
 
   INLINE Scaling scaling_of(Operand operand) const thread {
@@ -181,7 +203,7 @@ class Row {
     if (number >= params->classes) {
       weight = kNaN;
     } else if (number >= 0 && params->has_class_weights) {
-      weight = buffers.class_weights[number];
+      weight = buffers.weights[number];
     }
     return Label{
         number >= 0,
@@ -194,7 +216,7 @@ class Row {
   INLINE Pack class_weights(Step step) const thread {
     const bool in_step = (origin - first_class) % kPackSize == 0;
     return step.read(
-        buffers.class_weights, first_class, params->aligned && in_step, 0.0f);
+        buffers.weights, first_class, params->aligned && in_step, 0.0f);
   }
 
   INLINE Pack class_numbers(Step step) const thread {
@@ -249,6 +271,15 @@ class Row {
   int length;
   int last_sweep = -1;
   int keeping_sweep = -1; // The first to read the inputs.
+
+  // A cap lets -inf through, as padding needs. So where it should bound a
+  // logit of -inf too, that logit becomes the lowest finite one.
+  INLINE Pack for_cap(Step step, Pack x, bool caps_infinity) const thread {
+    if (!LOSS_LEAN && caps_infinity) {
+      x = where(step.inside(x) == -kInfinity, lowest(), x);
+    }
+    return x;
+  }
 
   INLINE bool has_stages() const thread {
     return !LOSS_LEAN && params->stages > 1;

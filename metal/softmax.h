@@ -1,5 +1,11 @@
 // A row's softmax: finding it, reading it, and carrying a gradient through it.
 
+// The lowest finite float. As a stand-in for the peak, it keeps leading -inf
+// from making NaN.
+INLINE float lowest() {
+  return -3.40282347e38f;
+}
+
 // One pack of classes under their softmax.
 struct Classes {
   Pack offset; // From the peak, before the gain.
@@ -139,11 +145,6 @@ struct SoftmaxSum {
     if (kWithMoment) {
       moment.add(weigh(exps, offset));
     }
-  }
-
-  // A finite stand-in for the peak keeps leading -inf from making NaN.
-  static INLINE float lowest() {
-    return -3.40282347e38f;
   }
 
   // What the moment gains when every offset so far changes by `fall`.

@@ -12,6 +12,7 @@ if _installation.is_needed():
     from ._divergences import js_div, kl_div
     from ._labels import check_targets
     from ._linear.head import Head
+    from ._linear.lazy import LazyLogits, lazy
     from ._linear.losses import (
         linear_cross_entropy,
         linear_js_div,
@@ -22,11 +23,13 @@ if _installation.is_needed():
 
 __all__ = [
     "Head",
+    "LazyLogits",
     "TokenStats",
     "check_targets",
     "cross_entropy",
     "js_div",
     "kl_div",
+    "lazy",
     "linear_cross_entropy",
     "linear_js_div",
     "linear_kl_div",

@@ -1,6 +1,7 @@
 """Cross-entropy on logits."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -9,13 +10,18 @@ import mlx.core as mx
 from . import _core, _options
 from ._arguments import Call, StreamOrDevice
 from ._labels import Targets, as_labels, explain_shapes, read_targets, without
+from ._linear.lazy import LazyLogits, Logits, Source, check_last_axis, fuse_scaling, read_logits
+from ._linear.rows import by_rows
 from ._reduction import REDUCTIONS, place_class_weights, reduce
 from ._shards import Shards
 
+# Ranks exchange once per chunk, so their chunks must not depend on their machines.
+_SHARDED_CHUNK_SIZE = 1024
+
 
 def cross_entropy(
-    logits: mx.array,
-    targets: Targets,
+    logits: mx.array | LazyLogits,
+    targets: Targets | LazyLogits,
     weights: mx.array | None = None,
     axis: int = -1,
     label_smoothing: float = 0.0,
@@ -34,7 +40,7 @@ def cross_entropy(
     Under `mx.grad`, one kernel computes the loss and its gradient.
 
     Args:
-        logits: Unnormalized scores. `-inf` masks a class.
+        logits: Unnormalized scores, as an array or from `lazy`. `-inf` masks a class.
         targets: Class indices, in the logits' shape without `axis`; or probabilities, in the
             logits' shape. A negative index is ignored. One past the last class gives NaN;
             `check_targets` finds it.
@@ -58,38 +64,61 @@ def cross_entropy(
     """
     call = Call("cross_entropy", stream)
     s = call.stream
-    logits = call.floats("logits", logits)
-    targets = read_targets(call, targets)
-    axis = call.axis(axis, logits.shape)
-    call.choice("reduction", reduction, REDUCTIONS)
+    scores = read_logits(call, "logits", logits)
+    is_lazy = isinstance(targets, LazyLogits)
+    given = read_logits(call, "targets", targets) if is_lazy else read_targets(call, targets)
+    axis = call.axis(axis, scores.shape)
+    check_last_axis(call, [scores, given], [axis], scores.shape)
     scaling = _options.Scaling.read(call, logit_scale, softcap)
-    shards = Shards.read(call, vocab_group, logits.shape[axis])
-    if logits.shape[axis] == 0:
-        raise call.error(f"logits of shape {logits.shape} have no classes along axis {axis}.")
-    by_class = _options.class_weights(
-        call, class_weights, shards.classes if shards else logits.shape[axis]
-    )
+    shards = Shards.read(call, vocab_group, scores.shape[axis])
+    if scores.shape[axis] == 0:
+        raise call.error(f"logits of shape {scores.shape} have no classes along axis {axis}.")
 
-    rows = without(logits.shape, axis)
-    labels = None
-    if targets.shape == rows:
-        targets = labels = as_labels(call, targets, ignore_index)
-    elif targets.shape != logits.shape:
-        raise call.error(explain_shapes(logits.shape, targets.shape, axis, has_axis=True))
+    rows = without(scores.shape, axis)
+    if given.shape == rows and isinstance(given, mx.array):
+        given = as_labels(call, given, ignore_index)
+    elif given.shape != scores.shape:
+        raise call.error(explain_shapes(scores.shape, given.shape, axis, has_axis=True))
     elif vocab_group is not None:
         raise call.error(f"vocab_group needs class indices of shape {rows}, not probabilities.")
     elif ignore_index is not None:
         raise call.error(
             f"ignore_index needs class indices of shape {rows}, but targets of shape "
-            f"{targets.shape} are probabilities. Mask rows with weights instead."
+            f"{given.shape} are probabilities. Mask rows with weights instead."
         )
-    else:
-        targets = mx.moveaxis(call.floats("targets", targets), axis, -1, stream=s)
+    elif isinstance(given, mx.array):
+        given = mx.moveaxis(call.floats("targets", given), axis, -1, stream=s)
+    if isinstance(scores, mx.array):
+        scores = mx.moveaxis(scores, axis, -1, stream=s)
+    options = weights, label_smoothing, reduction, class_weights, z_loss
+    return cross_entropy_of(call, scores, given, scaling, shards, *options)
 
-    logits = mx.moveaxis(logits, axis, -1, stream=s)
+
+def cross_entropy_of(
+    call: Call,
+    logits: Logits,
+    targets: Logits,
+    scaling: _options.Scaling,
+    shards: Shards | None,
+    weights: mx.array | None,
+    label_smoothing: float,
+    reduction: str,
+    class_weights: mx.array | None,
+    z_loss: float,
+) -> mx.array:
+    """The classes are along the last axis, and the targets are labels or probabilities."""
+    call.choice("reduction", reduction, REDUCTIONS)
+    labels = targets if isinstance(targets, mx.array) and targets.dtype == mx.int64 else None
+    classes = shards.classes if shards else logits.shape[-1]
+    by_class = _options.class_weights(call, class_weights, classes)
+    logits, scaling = fuse_scaling(logits, scaling)
+    if shards and isinstance(logits, Source) and logits.hints.chunk_size is None:
+        logits = replace(logits, hints=replace(logits.hints, chunk_size=_SHARDED_CHUNK_SIZE))
     loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
     in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, logits.dtype)
-    return reduce(call, loss(logits, targets, *in_rows), weights, reduction, labels, *in_mean)
+    sides = [logits, targets] if labels is None else [logits]
+    (losses,) = by_rows(call, lambda *operands: [loss(*operands)], sides, labels, in_rows)
+    return reduce(call, losses, weights, reduction, labels, *in_mean)
 
 
 def cross_entropy_rows(

@@ -41,6 +41,11 @@ def as_labels(call: Call, targets: mx.array, ignore_index: int | None) -> mx.arr
     return labels
 
 
+def mask_as_labels(call: Call, mask: mx.array) -> mx.array:
+    """For a loss without class indices: 0 where a row counts, and negative where it does not."""
+    return mx.where(mask, mx.array(0, mx.int64), _IGNORED, stream=call.stream)
+
+
 def without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[:axis] + shape[axis + 1 :]
 

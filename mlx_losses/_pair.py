@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from ._arguments import Call
+from ._linear.lazy import LazyLogits, Logits, Source, as_array, read_logits
 
 
 def read_axes(call: Call, axis: object, shape: tuple[int, ...]) -> list[int]:
@@ -16,12 +17,15 @@ def read_axes(call: Call, axis: object, shape: tuple[int, ...]) -> list[int]:
     return axes
 
 
-def broadcast(call: Call, inputs: object, targets: object) -> list[mx.array]:
-    is_double = any(isinstance(x, mx.array) and x.dtype == mx.float64 for x in (inputs, targets))
+def read(call: Call, inputs: object, targets: object) -> list[Logits]:
+    """Both in one shape."""
+    is_double = any(
+        isinstance(x, mx.array | LazyLogits) and x.dtype == mx.float64 for x in (inputs, targets)
+    )
     pair = [
         mx.array(call.number(name, x), mx.float64 if is_double else mx.float32)
         if isinstance(x, int | float)
-        else call.floats(name, x)
+        else read_logits(call, name, x)
         for name, x in (("inputs", inputs), ("targets", targets))
     ]
     shapes = pair[0].shape, pair[1].shape
@@ -34,9 +38,12 @@ def broadcast(call: Call, inputs: object, targets: object) -> list[mx.array]:
             f"inputs of shape {shapes[0]} and targets of shape {shapes[1]} must be equal in shape "
             f"or broadcast.{hint}"
         ) from None
-    # A repeated operand's gradient is a sum, which half precision would round at every term.
-    pair = [
-        x if x.shape == shape or x.itemsize > 2 else x.astype(mx.float32, stream=call.stream)
-        for x in pair
-    ]
-    return list(mx.broadcast_arrays(*pair, stream=call.stream))
+    pair = [x if x.shape == shape else _to_repeat(call, as_array(x)) for x in pair]
+    if not any(isinstance(x, Source) for x in pair):
+        return list(mx.broadcast_arrays(*map(as_array, pair), stream=call.stream))
+    return [x if isinstance(x, Source) else Source.of_array(call, x, shape) for x in pair]
+
+
+def _to_repeat(call: Call, x: mx.array) -> mx.array:
+    """A repeated operand's gradient is a sum, which half precision would round at every term."""
+    return x if x.itemsize > 2 else x.astype(mx.float32, stream=call.stream)

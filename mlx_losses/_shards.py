@@ -21,13 +21,18 @@ class Shards:
     own_classes: int
 
     @staticmethod
-    def read(call: Call, group: object, own_classes: int) -> "Shards | None":
+    def read(call: Call, given: object, own_classes: int) -> "Shards | None":
+        group = Shards.read_group(call, given)
+        return None if group is None else Shards(group, own_classes)
+
+    @staticmethod
+    def read_group(call: Call, group: object) -> mx.distributed.Group | None:
         """None where there is nothing to exchange."""
         if group is not None and not isinstance(group, mx.distributed.Group):
             raise call.error(
                 f"vocab_group must be a group from mx.distributed.init(), not {group!r}."
             )
-        return Shards(group, own_classes) if group is not None and group.size() > 1 else None
+        return group if group is not None and group.size() > 1 else None
 
     @property
     def classes(self) -> int:

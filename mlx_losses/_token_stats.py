@@ -8,16 +8,20 @@ from . import _core, _options
 from ._arguments import Call, StreamOrDevice
 from ._columns import split_columns
 from ._labels import Targets, as_labels, explain_shapes, read_targets
+from ._linear.lazy import LazyLogits, Logits, Source, fuse_scaling, read_logits
+from ._linear.rows import by_rows
+from ._record import Record
 
 # The kernel hands the prediction over as a float32.
 _MOST_CLASSES = 2**24
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class TokenStats:
+@dataclass(frozen=True, kw_only=True, eq=False, init=False)
+class TokenStats(Record):
     """One value per row in each field. Read them by name: more may come.
 
-    An ignored row has zeros, and the prediction -1.
+    An ignored row has zeros, and the prediction -1. `mx.eval` evaluates all the fields, and a
+    compiled or mapped function may return the object.
 
     Attributes:
         log_prob: The log-probability of the target.
@@ -33,7 +37,7 @@ class TokenStats:
 
 
 def token_stats(
-    logits: mx.array,
+    logits: mx.array | LazyLogits,
     targets: Targets,
     *,
     ignore_index: int | None = None,
@@ -46,7 +50,8 @@ def token_stats(
     The first three are differentiable.
 
     Args:
-        logits: Unnormalized scores, with the classes along the last axis. `-inf` masks a class.
+        logits: Unnormalized scores, as an array or from `lazy`, with the classes along the last
+            axis. `-inf` masks a class.
         targets: Class indices, in the logits' shape without that axis. A negative one is ignored.
         ignore_index: A class index to ignore as well.
         logit_scale: A positive factor for the logits.
@@ -54,29 +59,35 @@ def token_stats(
         stream: The stream or device to run on.
     """
     call = Call("token_stats", stream)
-    logits = call.floats("logits", logits)
+    scores = read_logits(call, "logits", logits)
     targets = read_targets(call, targets)
-    axis = call.axis(-1, logits.shape)
-    check_class_count(call, logits.shape[axis])
-    if targets.shape != logits.shape[:axis]:
-        raise call.error(explain_shapes(logits.shape, targets.shape, axis, has_axis=False))
-    side = _options.Scaling.read(call, logit_scale, softcap).side()
-    operands = [logits, as_labels(call, targets, ignore_index)]
-    return from_columns(call, call.apply("token_stats", operands, _core.Options(inputs=side)))
+    axis = call.axis(-1, scores.shape)
+    if targets.shape != scores.shape[:axis]:
+        raise call.error(explain_shapes(scores.shape, targets.shape, axis, has_axis=False))
+    scaling = _options.Scaling.read(call, logit_scale, softcap)
+    return token_stats_of(call, scores, as_labels(call, targets, ignore_index), scaling)
 
 
-def check_class_count(call: Call, classes: int) -> None:
-    if not 1 <= classes <= _MOST_CLASSES:
-        raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {classes}.")
+def token_stats_of(
+    call: Call, logits: Logits, labels: mx.array, scaling: _options.Scaling
+) -> TokenStats:
+    if not 1 <= logits.shape[-1] <= _MOST_CLASSES:
+        raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {logits.shape[-1]}.")
+    logits, scaling = fuse_scaling(logits, scaling)
+    s, options = call.stream, _core.Options(inputs=scaling.side())
 
+    def rows(*operands: mx.array) -> list[mx.array]:
+        """The kernel's result has the fields along its last axis, in the order of `Stat`."""
+        return split_columns(call, call.apply("token_stats", list(operands), options))
 
-def from_columns(call: Call, columns: mx.array) -> TokenStats:
-    """The kernel's result has the fields along its last axis, in the order of `Stat`."""
-    s = call.stream
-    log_prob, entropy, logsumexp, prediction = split_columns(call, columns)
+    log_prob, entropy, logsumexp, prediction = by_rows(call, rows, [logits], labels)
+    prediction = mx.stop_gradient(prediction, stream=s)
+    if isinstance(logits, Source):  # Rows that no kernel saw hold 0 or NaN.
+        with mx.stream(s):
+            prediction = mx.where((labels >= 0) & (prediction >= 0), prediction, -1)
     return TokenStats(
         log_prob=log_prob,
         entropy=entropy,
         logsumexp=logsumexp,
-        prediction=mx.stop_gradient(prediction, stream=s).astype(mx.int32, stream=s),
+        prediction=prediction.astype(mx.int32, stream=s),
     )

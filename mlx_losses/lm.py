@@ -1,18 +1,22 @@
 """Losses for mlx-lm's models that never hold all the logits."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from . import _options
 from ._arguments import Call
-from ._linear.losses import token_stats_of
-from ._lm.objective import Objective, counts_first_pad
-from ._lm.split import NoHead, Split, count_classes, find_split
-from ._token_stats import TokenStats, token_stats
+from ._labels import as_labels
+from ._lm.batches import bound_on_counted, counted_targets, counts_first_pad
+from ._lm.logits import LogitsReader, check_model
+from ._lm.objective import Objective
+from ._lm.package import import_mlx_lm
+from ._options import Hints, Scaling
+from ._token_stats import TokenStats, token_stats_of
 
-__all__ = ["make_loss", "make_token_stats"]
+__all__ = ["iterate_batches", "make_loss", "make_token_stats"]
 
 
 def make_loss(
@@ -25,14 +29,14 @@ def make_loss(
     distill_weight: float | None = None,
     temperature: float | None = None,
     chunk_size: int | None = None,
-) -> Callable[[nn.Module, mx.array, mx.array], tuple[mx.array, mx.array]]:
+) -> Callable[..., tuple[mx.array, mx.array]]:
     """A loss to pass as `loss=` to mlx-lm's `train` and `evaluate`, in place of `default_loss`.
 
-    This finds the model's head, which needs an evaluation, so call it outside `mx.compile`. If it
-    finds none, it warns, and the loss takes the model's whole logits.
+    It takes the model's logits through `lazy`. If no head can be read from them, it warns once,
+    and takes them whole.
 
     Args:
-        model: Maps tokens of shape `(batch, length)` to logits.
+        model: Maps tokens of shape `(batch, length)` to logits, or to an object with `.logits`.
         label_smoothing: As in `cross_entropy`.
         z_loss: As in `cross_entropy`.
         train_on_pad: Whether each row's first padding token counts. By default it does if it does
@@ -41,80 +45,102 @@ def make_loss(
             cross-entropy + distill_weight * temperature**2 * KL(teacher || model)`.
         distill_weight: From 0 to 1; by default 0.5.
         temperature: By default 1.
-        chunk_size: As in `linear_cross_entropy`.
+        chunk_size: As in `lazy`.
 
     Returns:
-        `loss(model, batch, lengths)`, which gives the mean loss and the number of tokens in it.
+        `loss(model, batch, lengths, cache=None)`, which gives the mean loss and the number of
+        tokens in it. It passes `cache` on to the model.
     """
     call = Call("make_loss")
     objective = Objective.read(
-        call, label_smoothing, z_loss, teacher is not None, distill_weight, temperature, chunk_size
+        call, label_smoothing, z_loss, teacher is not None, distill_weight, temperature
     )
+    chunk_size = Hints.read(call, chunk_size).chunk_size
     counts_pad = counts_first_pad(call, train_on_pad)
-    splits = [_split_or_warn(call, "model", model)]
-    splits += [_split_or_warn(call, "teacher", teacher)] if teacher is not None else []
-    if teacher is not None and count_classes(model) != count_classes(teacher):
-        raise call.error(
-            f"The model has {count_classes(model)} classes and the teacher "
-            f"{count_classes(teacher)}. Student and teacher need the same vocabulary size."
-        )
-    teachers = [] if teacher is None else [teacher]
+    check_model(call, "model", model)
+    if teacher is not None:
+        check_model(call, "teacher", teacher)
+    of_model, of_teacher = LogitsReader("model"), LogitsReader("teacher", is_frozen=True)
 
-    def loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
+    def loss(
+        model: nn.Module,
+        batch: mx.array,
+        lengths: mx.array,
+        cache: Any = None,
+        _max_counted: int | None = None,
+    ) -> tuple[mx.array, mx.array]:
         call = Call("loss")
         inputs, targets = _shift(call, "batch", batch)
-        if call.array("lengths", lengths).shape != (len(batch), 2):
-            raise call.error(
-                f"lengths must hold each row's offset and length, in shape {(len(batch), 2)}, "
-                f"not {lengths.shape}."
-            )
-        steps = mx.arange(1, batch.shape[1])
-        counted = (lengths[:, :1] <= steps) & (steps < lengths[:, 1:] + counts_pad)
-        labels = mx.where(counted, targets.astype(mx.int64), -1)
-        return objective.mean(call, [model, *teachers], splits, inputs, labels), counted.sum()
+        counted = counted_targets(call, batch, lengths, counts_pad)
+        if cache is not None and teacher is not None:
+            raise call.error("A cache cannot go with a teacher, which would not see what it holds.")
+        hints = Hints.read(call, chunk_size, _max_counted)
+        logits = [of_model.read(call, model, inputs, hints, cache)]
+        if teacher is not None:
+            logits.append(of_teacher.read(call, teacher, inputs, hints))
+        return objective.mean(call, logits, mx.where(counted, targets, -1)), counted.sum()
 
     return loss
 
 
-def make_token_stats(model: nn.Module) -> Callable[[nn.Module, mx.array], TokenStats]:
-    """For DPO, GRPO and evaluation. Like `make_loss`, call it outside `mx.compile`.
+def iterate_batches(*arguments: Any, **keywords: Any) -> Iterator[tuple[Any, ...]]:
+    """mlx-lm's `iterate_batches`, for its `train` and `evaluate` beside a loss from `make_loss`.
+
+    mlx-lm compiles its step, where the loss cannot count the tokens that it ignores. So each batch
+    also tells the loss how many count at most, and the head skips prompts and padding. Pass a
+    batch on whole, as in `loss(model, *batch)`.
+    """
+    call = Call("iterate_batches")
+    stock = import_mlx_lm(call, "tuner.trainer").iterate_batches
+    for batch, lengths in stock(*arguments, **keywords):
+        yield batch, lengths, None, bound_on_counted(call, batch, lengths)
+
+
+def make_token_stats(
+    model: nn.Module, *, temperature: float = 1.0, chunk_size: int | None = None
+) -> Callable[..., TokenStats]:
+    """A function that scores tokens through `lazy`, for DPO, GRPO and evaluation.
+
+    Args:
+        model: As in `make_loss`.
+        temperature: The sampling temperature. It divides the logits, after the model's own scale
+            and cap.
+        chunk_size: As in `lazy`.
 
     Returns:
-        `stats(model, tokens)`, which gives the `TokenStats` of `tokens[:, 1:]`.
+        `stats(model, tokens, mask=None, *, cache=None, max_counted=None)`, which gives the
+        `TokenStats` of `tokens[:, 1:]`. `mask` holds booleans in the shape of `tokens`, and marks
+        those to score. `cache` is passed on to the model, and `max_counted` is as in `lazy`.
     """
-    split = _split_or_warn(Call("make_token_stats"), "model", model)
+    call = Call("make_token_stats")
+    check_model(call, "model", model)
+    scaling = Scaling(1 / _options.positive(call, "temperature", temperature))
+    chunk_size, of_model = Hints.read(call, chunk_size).chunk_size, LogitsReader("model")
 
-    def stats(model: nn.Module, tokens: mx.array) -> TokenStats:
+    def stats(
+        model: nn.Module,
+        tokens: mx.array,
+        mask: mx.array | None = None,
+        *,
+        cache: Any = None,
+        max_counted: int | None = None,
+    ) -> TokenStats:
         call = Call("stats")
-        inputs, targets = _shift(call, "tokens", tokens)
-        if split is None:
-            return token_stats(model(inputs), targets)
-        return token_stats_of(call, split.source(call, model, inputs), targets.astype(mx.int64))
+        inputs, labels = _shift(call, "tokens", tokens)
+        if (scored := _options.mask(call, mask, tokens.shape)) is not None:
+            labels = mx.where(scored[:, 1:], labels, -1)
+        hints = Hints.read(call, chunk_size, max_counted)
+        logits = of_model.read(call, model, inputs, hints, cache)
+        return token_stats_of(call, logits, labels, scaling)
 
     return stats
 
 
-def _split_or_warn(call: Call, name: str, model: object) -> Split | None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"[{call.function}] {name} must be an MLX module, not {type(model).__name__}."
-        )
-    try:
-        return find_split(call, model)
-    except NoHead as reason:
-        warnings.warn(
-            f"[{call.function}] The {name}'s head was not found: {reason}. The loss will take its "
-            "whole logits, which is right but needs more memory.",
-            stacklevel=3,
-        )
-        return None
-
-
 def _shift(call: Call, name: str, tokens: mx.array) -> tuple[mx.array, mx.array]:
-    """The inputs, and the targets that follow them."""
+    """The inputs, and the labels that follow them."""
     if call.array(name, tokens).ndim != 2 or not mx.issubdtype(tokens.dtype, mx.integer):
         raise call.error(
             f"{name} must be integers of shape (rows, length), not {tokens.dtype} of shape "
             f"{tokens.shape}."
         )
-    return tokens[:, :-1], tokens[:, 1:]
+    return tokens[:, :-1], as_labels(call, tokens[:, 1:], None)

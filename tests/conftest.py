@@ -119,7 +119,6 @@ def converting(cpu, monkeypatch):
     """In three tiles, although the tests' heads are too small to gain by it."""
     monkeypatch.setattr(matrix, "_has_fast_blas", lambda: True)
     monkeypatch.setattr(matrix, "_FEWEST_TOKENS_TO_CONVERT", 1)
-    monkeypatch.setattr(matrix, "_FEWEST_TILE_CLASSES", 1)
     monkeypatch.setattr(matrix.Matrix, "_tile_classes", lambda *_: 40)
 
 

@@ -101,6 +101,22 @@ def on_hidden(group, wrap):
         assert_same(got, [*want[:2], *(own_part(group, x, 0) for x in want[2:])], kernels=6)
 
 
+def on_lazy_logits(group):
+    hidden, weight = normal((ROWS, 16), 1), normal((CLASSES, 16), 1)
+
+    def loss(through, vocab_group):
+        return lambda w: ml.cross_entropy(
+            through(20 * mx.tanh(hidden.astype(w.dtype) @ w.T / 20)),
+            TARGETS,
+            vocab_group=vocab_group,
+        )
+
+    want, by_weight = in_float64(loss(lambda logits: logits, None), weight)
+    got = results(loss(ml.lazy, group), own_part(group, weight, 0))
+    with mx.stream(mx.cpu):
+        assert_same(got, [want, own_part(group, by_weight, 0)], kernels=2)
+
+
 def exchanges_no_logits(group):
     sizes, gather = [], mx.distributed.all_gather
     with pytest.MonkeyPatch.context() as patch:
@@ -126,6 +142,7 @@ CASES = {
     "empty": lambda g: on_logits(g, mx.zeros((0, 8)), {"z_loss": 1}, labels((0,), 8)),
     "linear": lambda g: on_hidden(g, lambda f: f),
     "linear, compiled": lambda g: on_hidden(g, mx.compile),
+    "lazy": on_lazy_logits,
     "exchanges no logits": exchanges_no_logits,
     "refuses": refuses,
 }

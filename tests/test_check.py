@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -13,7 +14,7 @@ from toolchain import run
 from mlx_losses import _core
 from mlx_losses._commands import check
 from mlx_losses._commands.check import assumptions, kernels
-from mlx_losses._linear import matrix
+from mlx_losses._linear import matrix, reader
 
 
 def test_it_passes_on_every_device_even_with_the_kernels_turned_off(tmp_path):
@@ -73,10 +74,20 @@ def overwritten(x):
     return x
 
 
+def past_copies(op_of):
+    """As if MLX had another name for the copy, which the reader takes for a view."""
+
+    def renamed(x):
+        op = op_of(x)
+        return SimpleNamespace(name="Reshape", settings=dict) if op and op.name == "Copy" else op
+
+    return renamed
+
+
 KEPT = []
 FAULTS = {
-    "chunks_in_float32": (matrix.Matrix, "logits", lambda m, a, h, _: m.function(a, h) * 1.05),
-    "chunks_in_bfloat16": (matrix.Matrix, "logits", lambda m, a, h, _: m.function(a, h) * mx.nan),
+    "chunks_in_float32": (matrix.Matrix, "forward", lambda m, a, h, _: h @ a[0].T * 1.05),
+    "chunks_in_bfloat16": (matrix.Matrix, "forward", lambda m, a, h, _: h @ a[0].T * mx.nan),
     "chunks_save_memory": (_core, "after", lambda x, *_: x),
     "loss_and_gradient_fuse": (assumptions, "_ours", mx.checkpoint(assumptions._ours)),
     "cycles_are_seen": changed_loss(with_a_wrong_slope),
@@ -87,7 +98,8 @@ FAULTS = {
     "unshared_logits_are_reused": changed_loss(lambda x: KEPT.append(x) or x),
     "shared_logits_are_kept": changed_loss(overwritten),
     "traced_options_are_seen": (_core, "is_traced", lambda _: False),
-    "random_draws_repeat": (_core, "rebind", lambda *_: None),
+    "heads_are_read": (reader, "_slices", lambda shape, **_: list(map(slice, shape))),
+    "heads_keep_their_gradients": (_core, "op_of", past_copies(_core.op_of)),
 }
 
 

@@ -132,8 +132,8 @@ class Cube(nn.Linear):
         ((H, nn.LayerNorm(8), T), {}, ["(4, 8)", "weight of shape (8,)", "no projection"]),
         ((H, nn.ReLU(), T), {}, ["(4, 8)", "no parameters", "no projection"]),
         ((H, nn.MultiHeadAttention(8, 1), T), {}, ["(4, 8)", "(8, 8)", "MultiHeadAttention"]),
-        ((H, Cube(8, 5), T), {}, ["(4, 8)", "(2, 8) to (2, 5, 1)"]),
-        ((H, W[:0], T), {}, ["(0, 8)", "(2, 0)"]),
+        ((H, Cube(8, 5), T), {}, ["(4, 8)", "(4, 8) to (4, 5, 1)"]),
+        ((H, W[:0], T), {}, ["(0, 8)", "(4, 0)"]),
         ((H, W[0], T), {}, ["head must be floats of shape (classes, D)", "(8,)"]),
         ((H, W.astype(mx.uint32), T), {}, ["uint32", "pass its module"]),
         ((H, ml.Head(W, bias=mx.ones(4)), T), {}, ["bias needs shape (5,), not (4,)"]),
@@ -142,6 +142,7 @@ class Cube(nn.Linear):
         ((H, W, T * 0.5), {}, ["integers, not float32"]),
         ((H, W, T), {"chunk_size": 0}, ["chunk_size must be at least 1", "not 0"]),
         ((H, W, T), {"chunk_size": 2.0}, ["chunk_size must be an integer"]),
+        ((H, W, T), {"max_counted": -1}, ["max_counted must be at least 0", "not -1"]),
         ((H, W, T), {"class_weights": mx.ones(8)}, ["class_weights", "(5,)", "not (8,)"]),
         ((H, W, T), {"weights": mx.ones(5)}, ["weights", "(4,)"]),
         ((H, W, T), {"z_loss": -1}, ["z_loss"]),
@@ -165,11 +166,33 @@ def test_linear_cross_entropy(arguments, options, phrases):
         ),
         (ml.linear_kl_div, (H, W), {"temperature": 0}, ["temperature must be positive"]),
         (ml.linear_kl_div, (H, W), {"reverse": 0.5}, ["reverse must be True or False"]),
+        (ml.linear_kl_div, (H, W), {"mask": T[:2] > 0}, ["booleans of shape (4,)", "(2,)"]),
         (ml.linear_js_div, (H, W), {"beta": 2}, ["beta must be from 0 to 1"]),
     ],
 )
 def test_linear_divergences(function, teacher, options, phrases):
     expect(ValueError, function, (H, W, *teacher), options, phrases)
+
+
+def test_lazy():
+    logits = H @ W.T
+    expect(TypeError, ml.lazy, (np.zeros((4, 5)),), {}, ["logits must be an mx.array", "ndarray"])
+    expect(ValueError, ml.lazy, (logits[0, 0],), {}, ["shape (..., classes)"])
+    expect(ValueError, ml.lazy, (logits,), {"chunk_size": 0}, ["chunk_size must be at least 1"])
+    expect(ValueError, ml.lazy, (logits,), {"max_counted": T.sum()}, ["must be an integer"])
+    z = ml.lazy(logits)
+    expect(ValueError, ml.cross_entropy, (z, [0] * 5), {"axis": 0}, ["axis must be -1", "(4, 5)"])
+    expect(ValueError, ml.cross_entropy, (z, T[:3]), {}, ["(3,)", "(4, 5)"])
+    expect(ValueError, ml.kl_div, (logits, z), {"axis": None}, ["axis must be -1"])
+    expect(ValueError, ml.kl_div, (z, logits[:, :3]), {}, ["(4, 5)", "(4, 3)", "vocabulary"])
+
+
+def test_mask():
+    pair = H, H
+    expect(TypeError, ml.kl_div, pair, {"mask": [True] * 4}, ["mask must be an mx.array"])
+    expect(ValueError, ml.kl_div, pair, {"mask": mx.ones(4)}, ["not float32", "mask != 0"])
+    options = {"mask": H > 0, "space": "logits"}
+    expect(ValueError, ml.js_div, pair, options, ["booleans of shape (4,)", "(4, 8)"])
 
 
 def test_head():

@@ -143,7 +143,7 @@ def test_class_weights_leave_the_z_loss_of_a_mean_alone(back_end, weight):
     loss, grad = loss_and_grad(logits, targets, **options)
     assert loss == near(0.397024503)
     np.testing.assert_allclose(grad, want, atol=1e-6)
-    linear = ml.linear_cross_entropy(logits, mx.eye(3), targets, chunk_size=2, **options)
+    linear = ml.linear_cross_entropy(logits, mx.eye(3), targets, chunk_size=1, **options)
     assert linear.item() == near(0.397024503)
     back_end.assert_ran(loss_only=2, with_gradients=2)
 

@@ -1,5 +1,7 @@
 """The linear losses give the values and gradients of whole logits, for every head."""
 
+import re
+
 import heads
 import mlx.core as mx
 import mlx.nn as nn
@@ -16,9 +18,10 @@ from twins import assert_same_trees
 import mlx_losses as ml
 from mlx_losses import _core
 from mlx_losses._accuracy import to_numpy
-from mlx_losses._linear import draws
 
 TARGETS = labels(TOKENS, CLASSES + 9) - 9
+# Of 6 tokens at most. They hold the rows that count.
+CHUNKS = -(-(TARGETS >= 0).sum().item() // 6)
 MIX = cotangent_for(TOKENS)
 
 
@@ -66,13 +69,11 @@ def cross_entropies(model, chunk_size=6, **options):
 def test_every_head(device, name, extras, wrap):
     model = Model(PROJECTIONS[name](), extras)
     assert_same_step(model, *cross_entropies(model), WRAPS[wrap])
-    device.assert_ran(loss_only=4 * (wrap == "checkpointed"), with_gradients=4)
+    device.assert_ran(loss_only=CHUNKS * (wrap == "checkpointed"), with_gradients=CHUNKS)
 
 
 @pytest.mark.parametrize("wrap", WRAPS)
-@pytest.mark.parametrize(
-    "name", [n for n in PROJECTIONS if "fp" in n or "affine" in n or "ia" in n]
-)
+@pytest.mark.parametrize("name", [n for n in PROJECTIONS if re.search("fp|affine|ia|sca|qlo", n)])
 def test_heads_that_the_cpu_converts(converting, name, wrap):
     model = Model(PROJECTIONS[name](), extras=True)
     if "weight" in model.projection and model.projection.weight.dtype == mx.float32:
@@ -136,7 +137,7 @@ def test_token_stats(device, name):
         return lambda: (found := stats()).log_prob + 2 * found.entropy - found.logsumexp
 
     assert_same_step(model, mix(ours), mix(whole), mx.value_and_grad)
-    device.assert_ran(with_gradients=4)
+    device.assert_ran(with_gradients=CHUNKS)
     assert_same_trees(vars(ours()), vars(whole()), 1e-5)
 
 
@@ -172,16 +173,15 @@ def test_divergences(device, function, options, beta, name, wrap):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("power", [1, 2], ids=["one pass", "two passes"])
-def test_dropout_draws_alike_in_loss_and_gradient(device, power, compiled):
+def test_dropout_draws_as_for_whole_logits(device, power, compiled):
     model = Model(heads.adapted(heads.LoRALinear, heads.linear(), dropout=0.5))
 
     def ours():
         rows = ml.linear_cross_entropy(model.hidden(), model.head(), TARGETS, chunk_size=7)
         return (rows**power).sum(), mx.random.uniform()
 
-    def chunk_by_chunk():
-        logits = mx.stack([model.projection(states) for states in model.hidden()])
-        return (ml.cross_entropy(logits, TARGETS) ** power).sum(), mx.random.uniform()
+    def whole():
+        return (ml.cross_entropy(model.logits(), TARGETS) ** power).sum(), mx.random.uniform()
 
     def two_steps(loss):
         mx.random.seed(5)
@@ -190,15 +190,8 @@ def test_dropout_draws_alike_in_loss_and_gradient(device, power, compiled):
         return [step(), step(), mx.random.uniform()]
 
     got = two_steps(ours)
-    assert_same_trees(got, two_steps(chunk_by_chunk), 2e-5)
+    assert_same_trees(got, two_steps(whole), 2e-5)
     assert got[0][0][0] != got[1][0][0]
-
-
-def test_a_matrix_leaves_the_random_state_alone(device, monkeypatch):
-    """A thread that touches it can abort the process at its exit."""
-    model = Model(heads.linear(bias=True))
-    monkeypatch.delattr(draws, "_key")
-    assert_same_step(model, *cross_entropies(model), mx.value_and_grad)
 
 
 @pytest.mark.parametrize("converts", [False, True])

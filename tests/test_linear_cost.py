@@ -1,32 +1,22 @@
 """The matmuls and the memory that a linear loss takes."""
 
 import gc
-import io
-import re
 
 import heads
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from graphs import matmul_results, matmuls, ops
 from judge import labels, normal
 from toolchain import lacks
+from twins import assert_each_alone
 
 import mlx_losses as ml
 from mlx_losses._commands.measure import peak_bytes
 from mlx_losses._linear import matrix
-from mlx_losses._linear.projection import CPU_TOKENS, GPU_TOKENS
+from mlx_losses._linear.matrix import CPU_TOKENS, GPU_TOKENS
 
 CHUNKS = 3
-
-
-def ops(*arrays):
-    graph = io.StringIO()
-    mx.export_to_dot(graph, *arrays)
-    return re.findall(r'label ="(\w+)"', graph.getvalue())
-
-
-def matmuls(results):
-    return sum(op in ("Matmul", "AddMM", "QuantizedMatmul") for op in ops(results[0], *results[1]))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
@@ -51,8 +41,8 @@ def test_matmuls_per_chunk(cpu, name, wanted, each, wrap):
         value, grads = mx.value_and_grad(loss, tuple(wanted))(*operands)
         return value, grads if len(wanted) > 1 else [grads]
 
-    one_more = name in ("distilled", "needs the loss")
-    assert matmuls(wrap(step)(hidden, weight)) == CHUNKS * (each + one_more)
+    one_more = name == "distilled" or (name == "needs the loss" and 1 in wanted)
+    assert len(matmuls(wrap(step)(hidden, weight))) == CHUNKS * (each + one_more)
 
 
 @pytest.mark.parametrize("name, each", [("affine linear", 2), ("frozen", 2), ("biased", 3)])
@@ -66,7 +56,43 @@ def test_matmuls_of_a_module(cpu, name, each):
         return ml.linear_cross_entropy(hidden, model.head(), targets, chunk_size=4).sum()
 
     value, grads = mx.value_and_grad(loss, (0, 1))(hidden, model.trainable_parameters())
-    assert matmuls((value, [grads[0], *grads[1].get("projection", {}).values()])) == CHUNKS * each
+    assert len(matmuls([value, grads[0], grads[1].get("projection", {})])) == CHUNKS * each
+
+
+def dpo(stats, reference):
+    gains = (stats.log_prob - reference.log_prob).sum(-1)
+    return -nn.log_sigmoid(0.1 * (gains[:2] - gains[2:])).mean()
+
+
+def grpo(stats, old):
+    ratios = mx.exp(stats.log_prob - old.log_prob)
+    return -mx.minimum(ratios, mx.clip(ratios, 0.8, 1.2)).mean(), stats.entropy
+
+
+def with_an_entropy_bonus(stats, old):
+    return grpo(stats, old)[0] - stats.entropy.mean()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", ["frozen", "affine linear"])
+@pytest.mark.parametrize("objective, each", [(dpo, 2), (grpo, 2), (with_an_entropy_bonus, 3)])
+def test_a_cotangent_that_needs_the_loss(device, no_buffer_cache, objective, each, name, wrap):
+    head, hidden = heads.PROJECTIONS[name](), normal((4, 3, heads.WIDTH), 1)
+    targets = labels((4, 3), heads.CLASSES)
+    old = ml.token_stats(head(hidden * 0.9), targets)
+    mx.eval(old)
+
+    def step(through):
+        def loss(hidden):
+            return objective(ml.token_stats(through(head(hidden) / 0.7), targets), old)
+
+        return wrap(mx.value_and_grad(loss))(hidden)
+
+    def ours():
+        return step(lambda logits: ml.lazy(logits, chunk_size=12 // CHUNKS))
+
+    assert len(matmuls(ours())) == CHUNKS * each
+    assert_each_alone(ours, step(lambda logits: logits), 2e-5)
 
 
 def test_steps_leave_nothing_behind(device, no_buffer_cache):
@@ -97,6 +123,10 @@ def linear(h, w, t):
     return ml.linear_cross_entropy(h, w, t, reduction="mean")
 
 
+def lazy(logits, t):
+    return ml.cross_entropy(ml.lazy(logits), t, reduction="mean")
+
+
 def test_memory_stops_growing_with_the_tokens(fast_matmul):
     few, many = (
         peak_bytes(mx.value_and_grad(linear, (0, 1))(*operands(tokens, 64, 49152)))
@@ -114,8 +144,11 @@ def test_memory_stops_growing_with_the_tokens(fast_matmul):
         mx.value_and_grad(mx.checkpoint(linear), (0, 1)),
         mx.value_and_grad(lambda *a: ml.linear_token_stats(*a).log_prob.square().sum(), (0, 1)),
         mx.value_and_grad(lambda h, w, _: ml.linear_js_div(h, w, h * 2, w).sum(), (0, 1)),
+        mx.value_and_grad(lambda *a: ml.linear_token_stats(*a).log_prob.square().sum()),
+        mx.value_and_grad(lambda h, w, t: lazy(30 * mx.tanh(h @ w.T / 30), t), (0, 1)),
+        mx.value_and_grad(lambda h, w, t: lazy((h @ w.T * h[:, :1])[1:], t[1:]), (0, 1)),
     ],
-    ids=["alone", "compiled", "checkpointed", "two passes", "distilled"],
+    ids=["alone", "compiled", "checkpointed", "two passes", "distilled", "dpo", "lazy", "a step"],
 )
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 def test_a_few_chunks_are_alive_at_most(device, fast_matmul, dtype, step):
@@ -127,7 +160,7 @@ def test_a_few_chunks_are_alive_at_most(device, fast_matmul, dtype, step):
 
 @pytest.mark.parametrize("wanted", [0, (0, 1)], ids=["frozen", "trained"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
-@pytest.mark.parametrize("tokens", [8, 64, 300, 513, 1100])
+@pytest.mark.parametrize("tokens", [8, 32, 64, 300, 513, 1100])
 def test_the_default_never_takes_more_than_whole_logits(
     device, fast_matmul, no_buffer_cache, tokens, dtype, wanted
 ):
@@ -149,3 +182,10 @@ def test_a_quantized_head_is_never_converted_whole(fast_matmul):
     result = mx.value_and_grad(lambda h: linear(h, head, targets))(hidden)
     assert "QuantizedMatmul" not in ops(*result)
     assert peak_bytes(result) < 512 * 16384 * 4 + weight.nbytes * 0.75
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("tokens", [32, 400, 600])
+def test_the_cpu_converts_a_wide_head_with_few_classes(fast_matmul, tokens):
+    pending = [linear(*operands(tokens, 1024, 4000, mx.bfloat16))]
+    assert {node.dtype for node in matmul_results(pending)} == {mx.float32}

@@ -3,14 +3,17 @@
 import sys
 import warnings
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
 import tiny_models
+from graphs import matmul_results
 from judge import labels, normal
 from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner import trainer
 from tiny_models import VOCABULARY, add_adapters, build, quantized
 from twins import assert_same_trees, log_softmax
@@ -18,7 +21,7 @@ from twins import assert_same_trees, log_softmax
 import mlx_losses as ml
 from mlx_losses import _core, lm
 
-# A head that is not found gives a warning.
+# Logits without a head give a warning.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 BATCH = labels((3, 9), VOCABULARY)
@@ -37,7 +40,9 @@ def step(model, loss, compiled=False):
     return result
 
 
-def assert_same_step(model, ours, stock=trainer.default_loss, kernels=3, compiled=False):
+def assert_same_step(model, ours, stock=trainer.default_loss, kernels=None, compiled=False):
+    """Of the 24 tokens, 14 count. A compiled loss cannot see that, and takes a third chunk."""
+    kernels = kernels or 2 + compiled
     want = step(model, stock)
     _core.take_kernel_counts()
     got = step(model, ours, compiled)
@@ -77,7 +82,7 @@ def test_adapted_heads(device, name, dora, made):
     assert_same_step(model, early if made == "before" else lm.make_loss(model, **CHUNKS))
 
 
-def test_bfloat16_model_is_split(device):
+def test_a_bfloat16_model(device):
     model = build("gemma2")
     model.set_dtype(mx.bfloat16)
     got, want = (f(model, BATCH, LENGTHS) for f in (lm.make_loss(model), trainer.default_loss))
@@ -97,42 +102,60 @@ class Odd(nn.Module):
         return self.finish(self, self.embedding(tokens))
 
 
-class Mixing(nn.Linear):
-    def __call__(self, x):
-        return super().__call__(mx.cumsum(x, -2))
-
-
-def with_mixing_head():
-    model = Odd(lambda m, h: m.head(h))
-    model.head = Mixing(8, VOCABULARY)
-    return model
+def auxiliary(model, hidden):
+    logits = model.head(hidden)
+    model._auxiliary = model.head(mx.sin(hidden))
+    return logits
 
 
 ODD = {
-    "no head module": (lambda m, h: h @ m.head.weight.T, "no module maps"),
-    "a bias of zeros": (lambda m, h: m.head(h) + m.offset, "other parameters"),
-    "a learned scale": (lambda m, h: m.head(h) * m.gain, "other parameters"),
-    "a bypass": (lambda m, h: m.head(h) + 0 * h[..., :1], "other parameters or states"),
-    "two uses": (lambda m, h: m.head(h) + m.head(-2 * h), "differ from the model's"),
-    "a clip": (lambda m, h: mx.clip(m.head(h), -30, 30), "more than a positive scale"),
-    "a negative scale": (lambda m, h: -m.head(h), "more than a positive scale"),
-    "a banned token": (lambda m, h: m.head(h) - 9 * (mx.arange(VOCABULARY) == 50), "more than"),
-    "only in training": (lambda m, h: m.head(h) * (1 + m.training), "more than"),
-    "a stopped gradient": (lambda m, h: (z := m.head(h)) / 2 + mx.stop_gradient(z) / 2, "gradient"),
-    "mixed tokens": (None, "differ from the model's"),
+    "no head module": lambda m, h: h @ m.head.weight.T,
+    "a bias of zeros": lambda m, h: m.head(h) + m.offset,
+    "a learned scale": lambda m, h: m.head(h) * m.gain,
+    "a bypass": lambda m, h: m.head(h) * h[..., :1],
+    "two uses": lambda m, h: 0.7 * m.head(h) + 0.3 * m.head(mx.sin(h)),
+    "a later use": auxiliary,
+    "in blocks": lambda m, h: mx.concatenate([m.head(h[:, i : i + 3]) for i in (0, 3, 6)], 1),
+    "inside compile": lambda m, h: mx.compile(lambda h: m.head(h * 2), inputs=m.state)(h),
+    "only in training": lambda m, h: m.head(h) * (1 + m.training),
+    "mixed tokens": lambda m, h: m.head(mx.cumsum(h, -2)),
 }
 
 
+def headless():
+    return Odd(lambda m, h: mx.cumsum(m.head(h), -2))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ODD)
-def test_a_model_that_cannot_be_split_warns_once_and_stays_right(device, name):
-    finish, reason = ODD[name]
-    model = Odd(finish) if finish else with_mixing_head()
+def test_odd_heads(device, name, compiled):
+    model = Odd(ODD[name])
+    if compiled and name == "a later use":
+        model.finish = lambda m, h: (auxiliary(m, h), m.pop("_auxiliary"))[0]
+    assert_same_step(model, lm.make_loss(model, **CHUNKS), compiled=compiled)
+
+
+def test_a_model_may_return_an_object(device):
+    model = Odd(lambda m, h: SimpleNamespace(logits=m.head(h)))
+
+    def stock(model, *batch):
+        return trainer.default_loss(lambda tokens: model(tokens).logits, *batch)
+
+    assert_same_step(model, lm.make_loss(model, **CHUNKS), stock)
+
+
+def test_a_loss_serves_another_model(device):
+    assert_same_step(build("granite"), lm.make_loss(build("llama"), **CHUNKS))
+
+
+def test_a_model_without_a_head_warns_once_and_stays_right(device):
+    model = headless()
+    loss = lm.make_loss(model, **CHUNKS)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_same_step(model, lm.make_loss(model, **CHUNKS), kernels=1)
-    assert len(caught) == 1
-    assert reason in str(caught[0].message)
-    assert caught[0].filename == __file__
+        for _ in range(2):
+            assert_same_step(model, loss, kernels=1)
+    assert [(w.filename, "CumSum" in str(w.message)) for w in caught] == [(__file__, True)]
 
 
 def snapshot(model):
@@ -141,34 +164,76 @@ def snapshot(model):
     return modules, arrays, np.array(mx.random.state[0]).tolist()
 
 
-@pytest.mark.parametrize("failing_call", [None, 1, 2, 5, 8])
-def test_the_model_is_left_as_it_was(failing_call):
-    calls = []
-
-    def finish(model, hidden):
-        calls.append(mx.random.uniform())
-        if len(calls) == failing_call:
-            raise KeyboardInterrupt
-        return model.head(hidden)
-
-    model = Odd(finish)
+def test_the_model_is_called_once_and_left_as_it_was(device):
+    seen = []
+    model = Odd(lambda m, h: seen.append(snapshot(m)) or m.head(h))
     model.embedding.eval()
     before = snapshot(model)
-    if failing_call:
-        with pytest.raises(KeyboardInterrupt):
-            lm.make_loss(model)
-    else:
-        lm.make_loss(model)
-    assert snapshot(model) == before
+    loss, stats = lm.make_loss(model), lm.make_token_stats(model)
+    assert not seen
+    mx.eval(loss(model, BATCH, LENGTHS), stats(model, BATCH))
+    assert [*seen, snapshot(model)] == [before] * 3
 
 
-def test_the_model_is_left_as_it_was_when_the_loss_fails():
-    model = Odd(lambda m, h: m.head(h))
-    loss, before = lm.make_loss(model), snapshot(model)
-    model.finish = lambda m, h: 1 / 0
-    with pytest.raises(ZeroDivisionError):
-        loss(model, BATCH, LENGTHS)
-    assert snapshot(model) == before
+def test_an_overflow_before_the_models_cap(device):
+    model = Odd(lambda m, h: 30 * mx.tanh(m.head(h * 0 + 300) / 30))
+    model.head = nn.Linear(8, 3, bias=False)
+    model.head.weight = mx.array([[-300.0], [0], [0]]) * mx.ones(8)
+    model.set_dtype(mx.float16)
+    value, _ = lm.make_loss(model)(model, mx.zeros((1, 2), mx.int32), mx.array([[0, 2]]))
+    assert value.item() == pytest.approx(30.6931472, rel=1e-6)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("has_head", [True, False])
+def test_a_teachers_nan_at_padding(device, has_head, compiled):
+    def teacher(junk):
+        def finish(m, h):
+            logits = m.head(mx.where(COUNTED[..., None], h, junk))
+            return logits if has_head else mx.cumsum(logits, -1)
+
+        mx.random.seed(1)
+        return Odd(finish)
+
+    model = build("llama")
+    with nullcontext() if has_head else pytest.warns(match="teacher's logits"):
+        got, want = (
+            step(model, lm.make_loss(model, teacher=teacher(junk)), compiled)
+            for junk in (mx.nan, 0)
+        )
+    assert_same_trees(got, want, 0)
+
+
+def test_a_cache_is_passed_on(device):
+    model, lengths = build("llama"), mx.array([[0, 5]] * 3)
+    whole = lm.make_token_stats(model)(model, BATCH).log_prob[:, 4:]
+
+    def cache():
+        model(BATCH[:, :4], cache=(filled := make_prompt_cache(model)))
+        return filled
+
+    got = lm.make_token_stats(model)(model, BATCH[:, 4:], cache=cache()).log_prob
+    assert_same_trees(got, whole, 1e-5)
+    assert_same_trees(lm.make_loss(model)(model, BATCH[:, 4:], lengths, cache())[0], -whole.mean())
+    with pytest.raises(ValueError, match="cache cannot go with a teacher"):
+        lm.make_loss(model, teacher=model)(model, BATCH, LENGTHS, cache=cache())
+
+
+def test_batches_bound_the_tokens_that_count(device):
+    random, model = np.random.default_rng(0), build("llama")
+    rows = [(random.integers(0, VOCABULARY, 32).tolist(), 32 - i // 2) for i in range(64)]
+    loss, bounds = lm.make_loss(model), set()
+    options = {"batch_size": 2, "max_seq_length": 64, "seed": 1}
+    compiled = mx.compile(lambda *batch: loss(model, *batch))
+    ours, stock = (list(f(rows, **options)) for f in (lm.iterate_batches, trainer.iterate_batches))
+    for batch, plain in zip(ours, stock, strict=True):
+        assert_same_trees(batch[:2], plain, 0)
+        value, count = compiled(*batch)
+        (slots,) = (len(x) for x in matmul_results(value) if x.shape[-1] == VOCABULARY)
+        assert count <= slots <= max(2 * count.item(), 8)
+        assert_same_trees((value, count), trainer.default_loss(model, *plain), 1e-5)
+        bounds.add(slots)
+    assert bounds == {8, 16, 32, 64}
 
 
 def test_the_first_padding_token(device, monkeypatch):
@@ -195,11 +260,11 @@ def test_no_counted_token_gives_zero(device):
     assert not any(array.any() for _, array in tree_flatten(grads))
 
 
-@pytest.mark.parametrize("teacher_splits", [True, False])
+@pytest.mark.parametrize("teacher_has_head", [True, False])
 @pytest.mark.parametrize("weight, temperature", [(None, None), (0.8, 2), (1, 0.5)])
-def test_distillation(device, weight, temperature, teacher_splits):
+def test_distillation(device, weight, temperature, teacher_has_head):
     model = build("cohere")
-    teacher = build("gemma2", hidden_size=32) if teacher_splits else Odd(ODD["a clip"][0])
+    teacher = build("gemma2", hidden_size=32) if teacher_has_head else headless()
     shaping = {"label_smoothing": 0.1, "z_loss": 0.01}
     share, t = weight or 0.5, temperature or 1
 
@@ -211,34 +276,33 @@ def test_distillation(device, weight, temperature, teacher_splits):
         rows = (1 - share) * hard + share * t**2 * soft
         return (rows * COUNTED).sum() / COUNTED.sum(), COUNTED.sum()
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        loss = lm.make_loss(
-            model,
-            teacher=teacher,
-            distill_weight=weight,
-            temperature=temperature,
-            **shaping,
-            **CHUNKS,
-        )
-    assert len(caught) == (not teacher_splits)
-    kernels = (3 if teacher_splits else 1) * (1 if weight == 1 else 2)
-    assert_same_step(model, loss, stock, kernels, compiled=True)
+    options = {"teacher": teacher, "distill_weight": weight, "temperature": temperature}
+    loss = lm.make_loss(model, **options, **shaping, **CHUNKS)
+    with nullcontext() if teacher_has_head else pytest.warns(match="teacher's logits"):
+        assert_same_step(model, loss, stock, kernels=3 if weight == 1 else 6, compiled=True)
 
 
-@pytest.mark.parametrize("splits", [True, False])
-def test_token_stats(device, splits):
-    model = build("gemma2") if splits else Odd(ODD["a clip"][0])
-    with nullcontext() if splits else pytest.warns(match="head was not found"):
-        ours = lm.make_token_stats(model)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("has_head", [True, False])
+def test_token_stats(device, has_head, masked):
+    model = build("gemma2") if has_head else headless()
+    mask = mx.concatenate([COUNTED[:, :1], COUNTED], 1) if masked else None
+    scorer = lm.make_token_stats(model, temperature=0.5, **CHUNKS)
+
+    def ours(model, tokens):
+        return scorer(model, tokens, mask, max_counted=14 if masked else None)
 
     def stock(model, tokens):
-        return ml.token_stats(model(tokens[:, :-1]), tokens[:, 1:])
+        targets = mx.where(COUNTED | (not masked), tokens[:, 1:], -1)
+        return ml.token_stats(model(tokens[:, :-1]) / 0.5, targets)
 
     def dpo(stats):
         return lambda m, batch, _: -nn.log_sigmoid(stats(m, batch).log_prob.sum(-1) / 50).mean()
 
-    assert_same_trees(vars(ours(model, BATCH)), vars(stock(model, BATCH)), 1e-5)
+    with nullcontext() if has_head else pytest.warns(match="No head can be read"):
+        found = mx.compile(lambda tokens: ours(model, tokens))(BATCH)
+    assert_same_trees(vars(found), vars(stock(model, BATCH)), 1e-5)
+    assert _core.take_kernel_counts()[0] == 1 + (3 - masked if has_head else 1)
     assert_same_trees(step(model, dpo(ours), compiled=True), step(model, dpo(stock)), 2e-5)
 
 
@@ -249,7 +313,6 @@ def test_token_stats(device, splits):
         ({"temperature": 1}, "temperature=1 needs a teacher"),
         ({"teacher": {}, "distill_weight": 2}, "distill_weight must be from 0 to 1"),
         ({"teacher": {}, "temperature": 0}, "temperature must be positive"),
-        ({"teacher": {"vocab_size": 50}}, "96 classes and the teacher 50"),
         ({"label_smoothing": 1}, "label_smoothing"),
         ({"z_loss": -1}, "z_loss"),
         ({"chunk_size": 0}, "chunk_size"),
@@ -268,17 +331,20 @@ def test_bad_calls(monkeypatch):
     loss = lm.make_loss(model)
     with pytest.raises(TypeError, match="teacher must be an MLX module, not str"):
         lm.make_loss(model, teacher="a path")
-    for make in (lm.make_loss, lm.make_token_stats):
-        with pytest.raises(TypeError, match=r"must return its logits as an mx\.array, not a tuple"):
-            make(Odd(lambda m, h: (m.head(h), h)))
+    with pytest.raises(TypeError, match=r"must return its logits as an mx\.array, .* not a tuple"):
+        loss(Odd(lambda m, h: (m.head(h), h)), BATCH, LENGTHS)
+    with pytest.raises(ValueError, match=r"shape \(3, 1, 96\) for tokens of shape \(3, 8\)"):
+        loss(Odd(lambda m, h: m.head(h[:, -1:])), BATCH, LENGTHS)
+    with pytest.raises(ValueError, match="96 classes and the teacher 50"):
+        lm.make_loss(model, teacher=build("llama", vocab_size=50))(model, BATCH, LENGTHS)
+    with pytest.raises(ValueError, match=r"\[stats\] mask must be booleans of shape \(3, 9\)"):
+        lm.make_token_stats(model)(model, BATCH, COUNTED)
+    with pytest.raises(ValueError, match=r"\[make_token_stats\] temperature must be positive"):
+        lm.make_token_stats(model, temperature=0)
     with pytest.raises(ValueError, match=r"lengths must hold .* \(3, 2\), not \(3,\)"):
         loss(model, BATCH, LENGTHS[:, 1])
     with pytest.raises(ValueError, match=r"batch must be integers of shape \(rows, length\)"):
         loss(model, normal((3, 9)), LENGTHS)
-    with pytest.raises(ValueError, match="does not use a head at 'lm_head'"):
-        loss(build("llama"), BATCH, LENGTHS)
-    with pytest.raises(ValueError, match=r"\[make_loss\] Call this outside mx.compile"):
-        mx.compile(lambda: lm.make_loss(model)(model, BATCH, LENGTHS), inputs=model.state)()
     monkeypatch.setitem(sys.modules, "mlx_lm.tuner.trainer", None)
     with pytest.raises(ImportError, match="pip install mlx-lm"):
         lm.make_loss(model)

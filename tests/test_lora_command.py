@@ -19,6 +19,7 @@ from twins import assert_same_trees
 from mlx_losses import _core
 from mlx_losses._commands import lora, machine
 from mlx_losses._commands.check import kernels
+from mlx_losses._linear.matrix import Matrix
 
 FLAGS = "--train --iters 4 --batch-size 2 --num-layers 1 --optimizer sgd --learning-rate 0.01"
 
@@ -93,6 +94,24 @@ def test_it_follows_stock_mlx_lm(command, folder, tmp_path, flags):
     model, _ = mlx_lm.load(str(folder / "student"), adapter_path=str(tmp_path / "ours"))
     name, adapter = next(item for item in ours.adapters.items() if "q_proj.lora_b" in item[0])
     assert mx.array_equal(model.layers[1].self_attn.q_proj.lora_b, adapter), name
+
+
+def test_masked_prompts_are_skipped_with_no_flag(command, tmp_path, monkeypatch):
+    random, multiplied, forward = np.random.default_rng(0), [], Matrix.forward
+    for name in ("train", "valid"):
+        texts = [[" ".join(map(str, random.integers(2, 96, n))) for n in (26, 2)] for _ in range(4)]
+        lines = [json.dumps({"prompt": f"{a} ", "completion": b}) + "\n" for a, b in texts]
+        (tmp_path / f"{name}.jsonl").write_text("".join(lines))
+    monkeypatch.setattr(
+        Matrix, "forward", lambda m, a, h, p: multiplied.append(len(h)) or forward(m, a, h, p)
+    )
+    flags = f"{FLAGS} --mask-prompt --steps-per-report 1 --data {tmp_path}"
+    ours, theirs = command("ours", flags), command("theirs", flags, is_stock=True)
+    assert ours.training + ours.validation == pytest.approx(
+        theirs.training + theirs.validation, 1e-5
+    )
+    assert_same_adapters(ours.adapters, theirs.adapters)
+    assert max(multiplied) <= 2 * 32 // 4
 
 
 def test_options_shape_the_training_but_not_the_validation(command, folder, tmp_path):

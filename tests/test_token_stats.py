@@ -1,3 +1,6 @@
+import copy
+import dataclasses
+
 import mlx.core as mx
 import numpy as np
 import oracle
@@ -14,6 +17,8 @@ from judge import (
     needs_float64_exp,
     normal,
 )
+from mlx.utils import tree_map
+from twins import assert_same_trees
 
 import mlx_losses as ml
 from mlx_losses._accuracy import field_error, to_numpy
@@ -111,8 +116,29 @@ def test_accuracy_beside_the_loss_takes_one_kernel(device):
 
 
 def test_fields_have_no_positions():
-    with pytest.raises(TypeError):
-        tuple(ml.token_stats(mx.eye(3), [0, 1, 2]))
+    with pytest.raises(ValueError, match="not enough values"):
+        _, _, _, _ = ml.token_stats(mx.eye(3), [0, 1, 2])
+
+
+def test_transforms_see_the_fields(device):
+    def stats(logits):
+        return ml.token_stats(logits, [0, 1, 2])
+
+    want = stats(mx.eye(3))
+    mx.eval(want)
+    device.assert_ran(loss_only=1)
+    mapped = mx.vmap(stats)(mx.eye(3)[None])
+    for got in (
+        mx.compile(stats)(mx.eye(3)),
+        mx.value_and_grad(lambda x: (x.sum(), stats(x)))(mx.eye(3))[0][1],
+        tree_map(lambda field: field[0], mapped),
+        copy.deepcopy(want),
+        dataclasses.replace(want),
+    ):
+        assert isinstance(got, ml.TokenStats)
+        assert got != want
+        assert len({got, want}) == 2
+        assert_same_trees(dataclasses.asdict(got), vars(want), 0)
 
 
 @needs_float64_exp

@@ -345,6 +345,14 @@ def test_transform_of_a_linear_loss(device, name, loss):
     assert_same_trees(got, results(LINEAR_TWINS[loss][1]))
 
 
+@pytest.mark.parametrize("loss", ["three chunks", "lazy on both sides"])
+@pytest.mark.parametrize("name", CASES)
+def test_transform_with_a_frozen_head(device, name, loss):
+    function, (ours, stock), (h, w, m) = CASES[name][0], LINEAR_TWINS[loss], model()
+    assert_same_trees(function(lambda h: ours(h, w), h, m), function(lambda h: stock(h, w), h, m))
+    assert sum(_core.take_kernel_counts()) > 0
+
+
 @pytest.mark.parametrize("loss", TWINS)
 @pytest.mark.parametrize("name", ["checkpoint", "vmap_of_grad", "jvp_of_grad", "hessian"])
 def test_transform_on_the_reference(device, monkeypatch, name, loss):

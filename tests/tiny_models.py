@@ -32,6 +32,23 @@ CONFIGS = {
         **{"logits_scaling": 6.0, "attention_bias": False, "mlp_bias": False},
     },
     "phi": {"partial_rotary_factor": 0.5},
+    "minicpm": {
+        "dim_model_base": 32,
+        "scale_depth": 1,
+        "scale_emb": 1,
+        "tie_word_embeddings": True,
+    },
+    "seed_oss": {},
+    "llama4": {
+        "text_config": {
+            **COMMON,
+            **{"model_type": "llama4_text", "attention_bias": False, "attention_chunk_size": 4},
+            "num_hidden_layers": 4,
+            **{"interleave_moe_layer_step": 5, "intermediate_size_mlp": 64, "use_qk_norm": True},
+            **{"num_experts_per_tok": 1, "num_local_experts": 2, "rope_scaling": None},
+        }
+    },
+    "nanochat": {},
     "gpt2": {
         **{"n_ctx": 128, "n_positions": 128, "n_embd": 64, "n_head": 2, "n_layer": 2},
         "layer_norm_epsilon": 1e-5,
@@ -76,5 +93,8 @@ def save(folder, name, **changes):
     (folder / "config.json").write_text(json.dumps(config(name, **changes)))
     tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="1").save_pretrained(folder)
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="1", chat_template=template
+    ).save_pretrained(folder)
     return folder

@@ -154,6 +154,31 @@ def _linear_divergence(function, beta):
     return ours, stock
 
 
+COUNTED = mx.array([True, False, True, True, False, True])
+
+
+def _lazy_with_steps():
+    def logits(h, w):
+        return (3 * mx.tanh(h @ w.T / 3) / (1 + h[:, :1] ** 2))[::-1] + w[:, 1]
+
+    def ours(h, w):
+        targets = mx.where(COUNTED, labels((ROWS,), CLASSES), -1)
+        return ml.cross_entropy(ml.lazy(logits(h, w), chunk_size=2), targets)
+
+    def stock(h, w):
+        one_hot = labels((ROWS, 1), CLASSES) == mx.arange(CLASSES)
+        return -(one_hot * log_softmax(logits(h, w))).sum(-1) * COUNTED
+
+    return ours, stock
+
+
+def _masked_kl_div(through):
+    def ours(h, w):
+        return ml.kl_div(through(h @ w.T), through(mx.sin(h) @ w.T), space="logits", mask=COUNTED)
+
+    return ours, lambda h, w: _kl_div("logits", "none")[1](h, w) * COUNTED
+
+
 # Kept apart, since each takes a kernel per chunk.
 LINEAR_TWINS = {
     "one chunk": _linear(None),
@@ -162,6 +187,8 @@ LINEAR_TWINS = {
     "token_stats of a module": _linear_token_stats(),
     "kl_div": _linear_divergence(ml.linear_kl_div, 0),
     "js_div": _linear_divergence(ml.linear_js_div, 0.5),
+    "lazy, with steps": _lazy_with_steps(),
+    "lazy on both sides": _masked_kl_div(lambda logits: ml.lazy(logits, chunk_size=2)),
 }
 
 TWINS = {
@@ -171,6 +198,7 @@ TWINS = {
     "token_stats": _token_stats(),
     "js_logits": _js_div(),
     "kl_logits": _kl_div("logits", "none"),
+    "kl_masked": _masked_kl_div(lambda logits: logits),
     "kl_log_probs": _kl_div("log_probs", "none"),
     "kl_probs_elementwise": _kl_div("probs", "elementwise"),
 }

@@ -19,7 +19,7 @@ struct Pointer {
 struct Buffers {
   Pointer inputs;
   Pointer targets;
-  float* class_weights;
+  float* weights;
   float* cotangent;
   float* loss;
   Pointer inputs_grad;

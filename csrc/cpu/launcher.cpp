@@ -50,7 +50,7 @@ Buffers buffers_of(Launch& launch) {
   return {
       {data(kInputs), input},
       {data(kTargets), target},
-      static_cast<float*>(data(kClassWeights)),
+      static_cast<float*>(data(kWeights)),
       static_cast<float*>(data(kCotangent)),
       static_cast<float*>(data(kLoss)),
       {data(kInputsGrad), input},

@@ -26,17 +26,19 @@ Tensor widen(const Arrays& operands, int operand, mx::Stream stream) {
       : x.as(is_double ? mx::float64 : mx::float32);
 }
 
-// tanh(x * squeeze), where -inf stays -inf.
-Tensor squash(const Tensor& x, double squeeze) {
+// tanh(x * squeeze), where -inf stays -inf unless the side caps it too.
+Tensor squash(const Tensor& x, const Side& side) {
   const Tensor masked = x == -INFINITY;
-  const Tensor u = where(masked, 0, x) * squeeze;
+  const Tensor u = where(masked, 0, x) * side.squeeze();
   // MLX's derivative, 1 - tanh^2, cancels where tanh saturates. This form's
   // does not.
   const Tensor sign = where(u < 0, -1, u.number(1));
   const Tensor e = exp(-2 * sign * u);
   const Tensor moving = -2 * sign * (e / (e + 1));
   return where(
-      masked, -INFINITY, constant(tanh(u)) + (moving - constant(moving)));
+      masked,
+      side.caps_infinity ? -1 : -INFINITY,
+      constant(tanh(u)) + (moving - constant(moving)));
 }
 
 Tensor class_numbers(const Tensor& like) {
@@ -78,11 +80,15 @@ Tensor log_ratio(const Tensor& a, const Tensor& b, double offset) {
 Rows::Rows(const Arrays& operands, const Options& options, mx::Stream stream)
     : options(options),
       inputs(widen(operands, kInputs, stream)),
-      targets(widen(operands, kTargets, stream)),
-      class_weights(
-          operands.size() > kClassWeights
-              ? std::optional(widen(operands, kClassWeights, stream))
-              : std::nullopt) {}
+      targets(widen(operands, kTargets, stream)) {
+  if (options.has_mask) {
+    ignored = widen(operands, kWeights, stream) == 0;
+    inputs = where(column(*ignored), 1, inputs);
+    targets = where(column(*ignored), 1, targets);
+  } else if (operands.size() > kWeights) {
+    class_weights = widen(operands, kWeights, stream);
+  }
+}
 
 Tensor Rows::total(const Tensor& x) const {
   return plain::total(x, options.row_axes);
@@ -120,7 +126,7 @@ Softmax softmax(const Rows& rows, const Tensor& logits, const Side& side) {
     const Tensor none = rows.total(logits);
     return {logits, none, logits, logits, none, none, none};
   }
-  const Tensor x = side.cap > 0 ? squash(logits, side.squeeze()) : logits;
+  const Tensor x = side.cap > 0 ? squash(logits, side) : logits;
   const Tensor peak = constant(x.with(
       mx::max(x.array, last_axes(rows.options.row_axes, x), false, x.stream)));
   const Tensor offset = x - rows.column(peak);

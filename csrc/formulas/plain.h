@@ -29,9 +29,11 @@ class Rows {
   Rows(const Arrays& operands, const Options& options, mx::Stream stream);
 
   const Options& options;
-  const Tensor inputs;
-  const Tensor targets; // Labels stay integers.
-  const std::optional<Tensor> class_weights;
+  Tensor inputs;
+  Tensor targets; // Labels stay integers.
+  std::optional<Tensor> class_weights;
+  // The rows that a mask leaves out. Both operands are ones there.
+  std::optional<Tensor> ignored;
 
   Tensor total(const Tensor& x) const;
   Tensor classes() const;

@@ -51,7 +51,7 @@ std::vector<std::string> Variant::cuda_arguments() {
   return {
       "inputs",
       "targets",
-      "class_weights",
+      "weights",
       "cotangent",
       "loss",
       "inputs_grad",

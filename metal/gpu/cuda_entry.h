@@ -4,7 +4,7 @@ extern __shared__ losses::Block<losses::LOSS_INPUT> kept[];
 const losses::Buffers buffers{
     (losses::LOSS_INPUT*)inputs,
     (losses::LOSS_TARGET*)targets,
-    (float*)class_weights,
+    (float*)weights,
     (float*)cotangent,
     (float*)loss,
     (losses::LOSS_INPUT*)inputs_grad,

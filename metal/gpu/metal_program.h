@@ -8,7 +8,7 @@
 [[kernel]] void run_loss(
     device losses::LOSS_INPUT* inputs [[buffer(0)]],
     device losses::LOSS_TARGET* targets [[buffer(1)]],
-    device float* class_weights [[buffer(2)]],
+    device float* weights [[buffer(2)]],
     device float* cotangent [[buffer(3)]],
     device float* loss [[buffer(4)]],
     device losses::LOSS_INPUT* inputs_grad [[buffer(5)]],
@@ -22,7 +22,7 @@
   const losses::Buffers buffers{
       inputs,
       targets,
-      class_weights,
+      weights,
       cotangent,
       loss,
       inputs_grad,

@@ -19,7 +19,7 @@ using loss_int64 = int64_t;
 struct Buffers {
   device LOSS_INPUT* inputs;
   device LOSS_TARGET* targets;
-  device float* class_weights;
+  device float* weights;
   device float* cotangent;
   device float* loss;
   device LOSS_INPUT* inputs_grad;

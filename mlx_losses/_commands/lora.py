@@ -6,9 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import mlx.core as mx
+
 from .._arguments import Call
-from .._lm.objective import Objective, counts_first_pad, import_mlx_lm
-from ..lm import make_loss
+from .._lm.batches import counts_first_pad
+from .._lm.objective import Objective
+from .._lm.package import import_mlx_lm
+from .._options import Hints
+from ..lm import iterate_batches, make_loss
 from . import machine
 from .check import preflight
 
@@ -35,7 +40,8 @@ def _run(lora: Any, stock_run: Any, args: SimpleNamespace) -> None:
     shaping |= {"distill_weight": args.distill_weight, "temperature": args.temperature}
     try:  # Before any model is loaded.
         call = Call("lora")
-        Objective.read(call, has_teacher=bool(args.teacher), chunk_size=args.chunk_size, **shaping)
+        Objective.read(call, has_teacher=bool(args.teacher), **shaping)
+        Hints.read(call, args.chunk_size)
         counts_first_pad(call, args.train_on_pad)
     except ValueError as error:
         raise SystemExit(str(error)) from None
@@ -46,18 +52,27 @@ def _run(lora: Any, stock_run: Any, args: SimpleNamespace) -> None:
     stock_train, stock_evaluate = lora.train, lora.evaluate
 
     def loss_for(model: Any, **options: Any) -> Any:
+        # One call shows whether the models fit together. In evaluation mode, which mlx-lm sets
+        # again as it needs, dropout draws no random numbers.
+        model.eval()
         try:
             loss = make_loss(model, **shared, **options)
+            value, _ = loss(model, mx.zeros((1, 3), mx.int32), mx.array([[0, 3]]))
         except ValueError as error:
             raise SystemExit(str(error)) from None
         if machine.uses_gpu():
-            preflight.check_or_exit(model, loss)
+            preflight.check_or_exit(value)
         return loss
 
     def train(model: Any, **keywords: Any) -> None:
         # mlx-lm validates with the loss that it trains with, but in evaluation mode.
         losses = {True: loss_for(model, teacher=teacher, **shaping), False: loss_for(model)}
-        stock_train(model, loss=lambda m, *batch: losses[m.training](m, *batch), **keywords)
+        stock_train(
+            model,
+            loss=lambda m, *batch: losses[m.training](m, *batch),
+            iterate_batches=iterate_batches,
+            **keywords,
+        )
 
     def evaluate(model: Any, **keywords: Any) -> Any:
         return stock_evaluate(model, loss=loss_for(model), **keywords)

@@ -1,1 +1,1 @@
-"""Losses that take hidden states and a head, and never hold all the logits."""
+"""Losses that never hold all the logits: they read a head, and run it on chunks of tokens."""

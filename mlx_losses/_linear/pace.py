@@ -19,9 +19,26 @@ class Pace:
         """`x`, once the last step is done."""
         return _core.after(x, self._done, self._stream)
 
+    def apart(self, x: mx.array) -> mx.array:
+        """`x` under a new identity. Compile crashes on the twin slices of two passes otherwise."""
+        return _core.after(x, [], self._stream)
+
+    def zeros(self, shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+        """Compile would share `mx.zeros` among the steps, and each would have to copy it."""
+        return mx.broadcast_to(self.after(mx.array(0, dtype)), shape)
+
     def done(self, *results: mx.array | None) -> None:
         """Ends a step. A result that is left out could be put off, with all that it needs."""
         self._done = [result for result in results if result is not None]
+
+
+class Unpaced(Pace):
+    """For a pass of one step, which must hold none of our primitives."""
+
+    def after(self, x: mx.array) -> mx.array:
+        return x
+
+    apart = after
 
 
 def spans(length: int, most: int) -> list[slice]:

@@ -1,1 +1,1 @@
-"""What `mlx_losses.lm` needs to take a language model apart."""
+"""What `mlx_losses.lm` needs to run mlx-lm's models and batches."""

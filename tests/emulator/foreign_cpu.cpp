@@ -25,7 +25,7 @@ static void run(const emulator::Arguments& arguments) {
   const cpu::Buffers buffers{
       {arguments.buffer(kInputs), input},
       {arguments.buffer(kTargets), target},
-      arguments.buffer(kClassWeights),
+      arguments.buffer(kWeights),
       arguments.buffer(kCotangent),
       arguments.buffer(kLoss),
       {arguments.buffer(kInputsGrad), input},

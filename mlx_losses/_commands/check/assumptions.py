@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
-from ... import _core, cross_entropy, linear_cross_entropy
+from ... import _core, cross_entropy, lazy
 from .. import measure
 
 Loss: TypeAlias = Callable[[mx.array], mx.array]
@@ -127,21 +126,32 @@ def traced_options_are_seen() -> bool:
     return False
 
 
-def random_draws_repeat() -> bool:
-    """The random state can be set back, so that dropout draws alike for loss and gradient."""
-    head = nn.Sequential(nn.Dropout(0.5), nn.Linear(_CLASSES, _ROWS))
+def heads_are_read() -> bool:
+    """An op's name, inputs and settings say what it computes, and it can be applied to a chunk."""
+    weight = _logits().T / 8
 
-    def chunked(x: mx.array) -> mx.array:
-        return linear_cross_entropy(x / 8, head, list(range(_ROWS)))
+    def program(wrap: Callable[[mx.array], Any]) -> Any:
+        def loss(hidden: mx.array) -> mx.array:
+            logits = mx.addmm(weight[:, 0], hidden, weight.T)[::-2, 1:]
+            return cross_entropy(wrap(3 * mx.tanh(mx.sin(logits) / 3)), [0, -1, 2, 3])
 
-    def whole(x: mx.array) -> mx.array:
-        return cross_entropy(head(x / 8), list(range(_ROWS)))
+        return _step(loss)(_logits()[:, :_ROWS])
 
-    def program(loss: Loss) -> Any:
-        mx.random.seed(0)
-        return [*_step(lambda x: loss(x).square())(_logits()), mx.random.uniform()]
+    return lazy(weight @ weight.T).is_chunked and _are_close(program(lazy), program(lambda x: x))
 
-    return _are_close(program(chunked), program(whole))
+
+def heads_keep_their_gradients() -> bool:
+    """Reading a head neither goes past a differentiated argument, nor takes one for a constant."""
+    square = _logits()[:, :_ROWS]
+
+    def program(wrap: Callable[[mx.array], Any]) -> Any:
+        def loss(offsets: mx.array, scale: mx.array) -> mx.array:
+            logits = (square @ square.T / 8 + offsets) * scale
+            return cross_entropy(wrap(logits), list(range(_ROWS))).sum()
+
+        return mx.grad(loss, (0, 1))(square.T @ square / 8, mx.array(0.5))
+
+    return _are_close(program(lazy), program(lambda x: x))
 
 
 ASSUMPTIONS = [
@@ -154,5 +164,6 @@ ASSUMPTIONS = [
     unshared_logits_are_reused,
     shared_logits_are_kept,
     traced_options_are_seen,
-    random_draws_repeat,
+    heads_are_read,
+    heads_keep_their_gradients,
 ]

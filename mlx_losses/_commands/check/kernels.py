@@ -1,7 +1,7 @@
 """Checks kernels on the default device, against their plain formulas in float64."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations, product
 
@@ -27,23 +27,39 @@ class Setting:
     spaces: tuple[str, ...] = ("logits", "logits")
     has_extras: bool = False
     smoothing: float = 0.125
+    has_mask: bool = False
 
     def options(self) -> _core.Options:
-        scalings = [(0.75, 8.0), (1.5, 4.0)] if self.has_extras else [(1.0, 0.0)] * 2
+        scalings = (
+            [(0.75, 8.0, True), (1.5, 4.0, False)] if self.has_extras else [(1.0, 0.0, False)] * 2
+        )
         inputs, targets = (
             _core.Side(_core.Space[space], *scaling)
             for space, scaling in zip(self.spaces, scalings, strict=True)
         )
         z_loss = 0.01 if self.smoothing else 0.0
-        return _core.Options(1, inputs, targets, self.smoothing, z_loss, eps=2**-10, beta=0.25)
+        return _core.Options(
+            1,
+            inputs,
+            targets,
+            self.smoothing,
+            z_loss,
+            eps=2**-10,
+            beta=0.25,
+            has_mask=self.has_mask,
+        )
 
 
 def settings(kernel: str) -> list[Setting]:
     if kernel.startswith("kl_given"):
-        return [Setting(spaces) for spaces in product(("log_probs", "probs"), repeat=2)]
+        given = [Setting(spaces) for spaces in product(("log_probs", "probs"), repeat=2)]
+        return given if "elementwise" in kernel else [*given, replace(given[0], has_mask=True)]
     if kernel == "kl_mixed":
         pairs = [pair for pair in permutations(_core.Space.__members__, 2) if "logits" in pair]
-        return [Setting(pair, has_extras) for has_extras in (False, True) for pair in pairs]
+        mixed = [Setting(pair, has_extras) for has_extras in (False, True) for pair in pairs]
+        return [*mixed, replace(mixed[0], has_mask=True)]
+    if kernel.endswith("_logits"):
+        return [Setting(), Setting(has_extras=True), Setting(has_mask=True)]
     return [Setting(), Setting(has_extras=True), Setting(smoothing=0)]
 
 
@@ -88,6 +104,8 @@ def _loss(kernel: str, setting: Setting, plain: bool, *operands: mx.array) -> mx
     extras = []
     if setting.has_extras and "cross_entropy" in kernel:
         extras = [mx.array(np.random.default_rng(2).uniform(0.5, 2, operands[0].shape[-1]))]
+    if setting.has_mask:
+        extras = [mx.array(np.arange(len(operands[0])) != 2)]
     stream = mx.default_stream(mx.default_device())
     return _core.apply(kernel, [*operands, *extras], setting.options(), plain, stream)
 

@@ -1,12 +1,10 @@
 """The short check before a fine-tune: only the kernels that its loss will launch."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import mlx.core as mx
 
 from ... import _core
-from ..._linear import draws
 from . import chunked, kernels
 from .watchdog import watched
 
@@ -17,12 +15,9 @@ _CURE = (
 _ROWS, _REPEATS = 4, 2
 
 
-def _cases(model: Any, loss: Callable[..., Any]) -> list[kernels.Case]:
+def _cases(loss: mx.array) -> list[kernels.Case]:
     """The loss's graph shows each kernel, its types and its classes. Nothing is evaluated."""
-    batch, lengths = mx.zeros((1, 3), mx.int32), mx.array([[0, 3]])
-    with draws.again(draws.position()):
-        value, _ = loss(model, batch, lengths)
-    launches = {(v.name(), classes): v for v, classes in _core.kernels_under(value)}
+    launches = {(v.name(), classes): v for v, classes in _core.kernels_under(loss)}
     return [
         kernels.Case(variant, (_ROWS, classes), setting)
         for (_, classes), variant in launches.items()
@@ -39,11 +34,11 @@ def _faults(cases: list[kernels.Case]) -> Iterator[str]:
         yield f"A chunked loss is wrong on this device (error {error:.3g})."
 
 
-def check_or_exit(model: Any, loss: Callable[..., Any]) -> None:
-    """`loss` comes from `lm.make_loss`."""
+def check_or_exit(loss: mx.array) -> None:
+    """`loss` is that of any batch, and has not been evaluated."""
     try:
         with watched(f"[lora] The check of the GPU's kernels hangs. {_CURE}"):
-            fault = next(_faults(_cases(model, loss)), None)
+            fault = next(_faults(_cases(loss)), None)
     except RuntimeError as error:
         fault = str(error)
     if fault:

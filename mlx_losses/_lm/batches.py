@@ -1,0 +1,39 @@
+"""Which tokens of mlx-lm's batches count."""
+
+import mlx.core as mx
+
+from .._arguments import Call
+from .package import import_mlx_lm
+
+# Each new bound compiles the step again, so a batch of one shape has only this many.
+_BOUNDS = 4
+
+
+def counts_first_pad(call: Call, train_on_pad: object) -> bool:
+    if isinstance(train_on_pad, bool):
+        return train_on_pad
+    if train_on_pad is not None:
+        raise call.error(f"train_on_pad must be True, False or None, not {train_on_pad!r}.")
+    # Two tokens and two of padding: there is one real target.
+    batch, lengths = mx.zeros((1, 4), mx.int32), mx.array([[0, 2]])
+    default_loss = import_mlx_lm(call, "tuner.trainer").default_loss
+    _, count = default_loss(lambda tokens: mx.zeros((*tokens.shape, 2)), batch, lengths)
+    return bool(count > 1)
+
+
+def counted_targets(call: Call, batch: mx.array, lengths: mx.array, counts_pad: bool) -> mx.array:
+    """A mask for `batch[:, 1:]`."""
+    if call.array("lengths", lengths).shape != (len(batch), 2):
+        raise call.error(
+            f"lengths must hold each row's offset and length, in shape {(len(batch), 2)}, "
+            f"not {lengths.shape}."
+        )
+    steps = mx.arange(1, batch.shape[1])
+    return (lengths[:, :1] <= steps) & (steps < lengths[:, 1:] + counts_pad)
+
+
+def bound_on_counted(call: Call, batch: mx.array, lengths: mx.array) -> int:
+    """All the targets, or a half, a quarter or an eighth of them: the least that is enough."""
+    counted = counted_targets(call, batch, lengths, counts_pad=True)
+    count, bounds = int(counted.sum()), (-(-counted.size // (1 << n)) for n in range(_BOUNDS))
+    return min(bound for bound in bounds if bound >= count)
