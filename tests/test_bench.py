@@ -7,7 +7,9 @@ import mlx.core as mx
 import pytest
 import torch
 from conftest import HAS_GPU
+from judge import labels, normal
 from toolchain import ROOT, run
+from twins import assert_same_trees
 
 from mlx_losses._commands import bench, measure
 from mlx_losses._commands.bench import cases, linear, logits, peers
@@ -71,6 +73,18 @@ def test_bench_compares_like_with_like(quick):
         assert mx.allclose(ours, stock, rtol=1e-4, atol=1e-6), case.name
 
 
+def test_bench_compares_like_with_like_from_hidden_states(quick):
+    hidden, weight, targets = normal((40, 8), 1), normal((50, 8), 9, seed=1), labels((40,), 50)
+    for case in [case for case in linear.CASES if case.dtype == mx.float32]:
+        masked = mx.where(mx.arange(40) % 10 == 9, targets, -1) if case.job == "masked" else targets
+        ways = linear._ways(case, None, -weight)
+        ways.pop(linear.PLAIN, None)
+        last = mx.sin(hidden) if case.distills else masked
+        want, *others = (mx.value_and_grad(way)(hidden, weight, last) for way in ways.values())
+        for got in others:
+            assert_same_trees(got, want)
+
+
 def test_bench_does_not_time_a_wrong_result(quick, monkeypatch):
     right = cases.Case.ours
     monkeypatch.setattr(
@@ -78,7 +92,7 @@ def test_bench_does_not_time_a_wrong_result(quick, monkeypatch):
     )
     with pytest.raises(SystemExit, match="disagrees with float64"):
         logits.run(cases.CASES[0])
-    monkeypatch.setattr(linear, "linear_cross_entropy", lambda h, *_, **__: h.mean() + 1)
+    monkeypatch.setattr(linear, "linear_cross_entropy", lambda h, *_, **__: h.mean(-1) + 1)
     with pytest.raises(SystemExit, match="disagrees with whole logits"):
         linear.run(linear.CASES[0])
 

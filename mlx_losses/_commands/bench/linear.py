@@ -1,21 +1,24 @@
-"""Measures a linear loss beside the other ways from hidden states to gradients."""
+"""Measures a loss in chunks beside the other ways from hidden states to gradients."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ... import cross_entropy, kl_div, linear_cross_entropy, linear_kl_div
+from ... import Head, cross_entropy, kl_div, lazy, linear_cross_entropy, linear_kl_div
 from ..._arguments import type_name
 from .. import machine, measure
 from . import peers
 from .cases import log_softmax
 
-OURS, WHOLE = "mlx_losses", "whole logits, fused loss"
+OURS, LAZY, WHOLE = "mlx_losses", "mlx_losses.lazy", "whole logits, fused loss"
+# Of a masked case, and of DPO.
+BOUNDED, PLAIN = "mlx_losses, compiled with a bound", "mlx_losses, plain loss"
+_SEQUENCES = 4
 _CHECKPOINTED_TOKENS = 512
 
 
@@ -27,11 +30,14 @@ class Case:
     distills: bool = False
     has_rivals: bool = True
     is_timed: bool = True
+    softcap: float | None = None
+    job: Literal["", "masked", "DPO"] = ""  # With a mask, the last tenth of each sequence counts.
 
     @property
     def name(self) -> str:
         loss = "linear_kl_div" if self.distills else "linear_cross_entropy"
-        return f"{loss}, {self.head} head{'' if self.is_timed else ', memory'}"
+        details = ["softcap" if self.softcap else "", self.job, "" if self.is_timed else "memory"]
+        return ", ".join([loss, f"{self.head} head", *filter(None, details)])
 
 
 _SMALL_MODEL, _LARGE_MODEL = (576, 49152), (2304, 256000)
@@ -40,6 +46,9 @@ CASES = [
     Case("frozen", (2048, *_SMALL_MODEL)),
     Case("trained", (2048, *_SMALL_MODEL)),
     Case("frozen", (2048, *_SMALL_MODEL), distills=True),
+    Case("frozen", (2048, *_SMALL_MODEL), softcap=30.0),
+    Case("frozen", (2048, *_SMALL_MODEL), job="masked"),
+    Case("frozen", (2048, *_SMALL_MODEL), job="DPO"),
     # Few tokens, since on a CPU the rivals take a twentieth of a second for each.
     Case("frozen", (256, *_SMALL_MODEL), mx.bfloat16),
     Case("4-bit", (256, *_SMALL_MODEL), mx.bfloat16),
@@ -49,9 +58,13 @@ CASES = [
     ),
 ]
 LARGE_CASES = [
-    Case(head, (tokens, *_LARGE_MODEL), mx.bfloat16)
-    for tokens in (8192, 32768)
-    for head in ("frozen", "trained")
+    *(
+        Case(head, (tokens, *_LARGE_MODEL), mx.bfloat16)
+        for tokens in (8192, 32768)
+        for head in ("frozen", "trained")
+    ),
+    Case("frozen", (8192, *_LARGE_MODEL), mx.bfloat16, job="masked"),
+    Case("frozen", (8192, *_LARGE_MODEL), mx.bfloat16, job="DPO"),
 ]
 
 
@@ -67,37 +80,67 @@ class Figures:
     peers_failed: dict[str, str] = field(default_factory=dict)
 
 
+def _objective(case: Case, rows: mx.array, targets: mx.array) -> mx.array:
+    """From each token's loss to the number that is differentiated."""
+    rows = rows.astype(mx.float32)
+    if case.job == "masked":
+        return (rows * (targets >= 0)).sum() / (targets >= 0).sum()
+    if case.job == "DPO":
+        chosen, rejected = rows.reshape(2, _SEQUENCES // 2, -1).mean(-1)
+        return mx.logaddexp(0, chosen - rejected).mean()
+    return rows.mean()
+
+
 def _ways(case: Case, head: Any, teacher: Any) -> dict[str, Callable[..., mx.array]]:
     """Functions of the hidden states, the weight, and the targets or the teacher's states."""
 
     def logits(h: mx.array, w: mx.array) -> Any:
         return head(h) if case.head == "4-bit" else h @ w.T
 
-    def ours(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
-        projection = head if case.head == "4-bit" else w
+    def model(h: mx.array, w: mx.array) -> Any:
+        cap = case.softcap
+        return cap * mx.tanh(logits(h, w) / cap) if cap else logits(h, w)
+
+    def linear(h: mx.array, w: mx.array, t: mx.array, **hints: Any) -> mx.array:
+        projection = Head(head if case.head == "4-bit" else w, softcap=case.softcap)
         if case.distills:
-            return linear_kl_div(h, projection, t, teacher, reduction="mean")
-        return linear_cross_entropy(h, projection, t, reduction="mean")
+            return linear_kl_div(h, projection, t, teacher)
+        return linear_cross_entropy(h, projection, t, **hints)
+
+    def through_lazy(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
+        if case.distills:
+            return kl_div(lazy(model(h, w)), lazy(t @ teacher.T), space="logits")
+        return cross_entropy(lazy(model(h, w)), t)
 
     def whole(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
         if case.distills:
-            return kl_div(logits(h, w), t @ teacher.T, reduction="mean", space="logits")
-        return cross_entropy(logits(h, w), t, reduction="mean")
+            return kl_div(logits(h, w), t @ teacher.T, space="logits")
+        return cross_entropy(logits(h, w), t, softcap=case.softcap)
 
     def stock(h: mx.array, w: mx.array, t: mx.array) -> Any:
         if case.distills:
-            rows = nn.losses.kl_div_loss(log_softmax(logits(h, w)), log_softmax(t @ teacher.T))
-        else:
-            rows = nn.losses.cross_entropy(logits(h, w), t)
-        return rows.astype(mx.float32).mean()
+            return nn.losses.kl_div_loss(log_softmax(model(h, w)), log_softmax(t @ teacher.T))
+        return nn.losses.cross_entropy(model(h, w), mx.maximum(t, 0))
 
     def checkpointed(h: mx.array, w: mx.array, t: mx.array) -> mx.array:
         count = max(len(h) // _CHECKPOINTED_TOKENS, 1)
         chunks = zip(mx.split(h, count), mx.split(t, count), strict=True)
-        return mx.stack([mx.checkpoint(partial(stock, t=b))(a, w) for a, b in chunks]).mean()
+        return mx.concatenate([mx.checkpoint(partial(stock, t=b))(a, w) for a, b in chunks])
 
-    rivals = {WHOLE: whole, "stock MLX": stock, "chunks under mx.checkpoint": checkpointed}
-    return {OURS: ours, **(rivals if case.has_rivals else {})}
+    def finished(rows: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        return lambda h, w, t: _objective(case, rows(h, w, t), t)
+
+    each: dict[str, Callable[..., mx.array]] = {OURS: linear}
+    if case.is_timed:
+        each[LAZY] = through_lazy
+    if case.job == "masked":  # The bound that `lm.iterate_batches` would give.
+        each[BOUNDED] = partial(linear, max_counted=case.shape[0] // 8)
+    if case.has_rivals:
+        each |= {WHOLE: whole, "stock MLX": stock, "chunks under mx.checkpoint": checkpointed}
+    ways = {name: finished(rows) for name, rows in each.items()}
+    if case.job:
+        ways[PLAIN] = lambda h, w, t: linear(h, w, mx.maximum(t, 0)).mean()
+    return ways
 
 
 def _random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
@@ -105,11 +148,20 @@ def _random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
     return mx.array(values).astype(dtype)
 
 
+def _is_compiled(case: Case, way: str) -> bool:
+    """A GPU's steps are, but for those that count their rows, which only an eager one can."""
+    counts = case.job == "masked" and way in (OURS, LAZY)
+    return way == BOUNDED or (machine.uses_gpu() and not counts)
+
+
 def run(case: Case) -> Figures:
     tokens, width, classes = case.shape
     hidden = _random(tokens, width, scale=1, dtype=case.dtype)
     weight = _random(classes, width, scale=3 * width**-0.5, dtype=case.dtype)
     targets = mx.array(np.random.default_rng(0).integers(0, classes, tokens))
+    if case.job == "masked":
+        length = tokens // _SEQUENCES
+        targets = mx.where(mx.arange(tokens) % length >= round(0.9 * length), targets, -1)
     head, teacher = nn.Linear(1, 1, bias=False), None
     if case.head == "4-bit":
         head.weight = weight
@@ -125,24 +177,25 @@ def run(case: Case) -> Figures:
     losses = {}
     for name, loss in _ways(case, head, teacher).items():
         step = mx.value_and_grad(loss, tuple(range(trained)))
-        works[name] = partial(mx.compile(step) if machine.uses_gpu() else step, *operands)
+        works[name] = partial(mx.compile(step) if _is_compiled(case, name) else step, *operands)
         peak = measure.peak_bytes(result := works[name]())
         figures.extra_bytes[name] = peak - gradient_bytes
         losses[name] = result[0].item()
         del result
-    if not abs(losses[OURS] - losses.get(WHOLE, losses[OURS])) <= 1e-3 * losses[OURS]:
+    want = losses.get(WHOLE, losses[OURS])
+    if not all(abs(losses.get(name, want) - want) <= 1e-3 * want for name in (OURS, LAZY, BOUNDED)):
         raise SystemExit(f"[bench] {case.name} disagrees with whole logits, so it was not timed.")
     if not case.is_timed:
         return figures
 
-    # The closest two take turns, a few times.
-    close = [OURS, WHOLE]
+    # Those that are close take turns, a few times.
+    close = [name for name in works if name in (OURS, LAZY, BOUNDED, PLAIN, WHOLE)]
     rounds = 5 if case.dtype == mx.float32 else 1
     for names, fewest in [(close, rounds), ([name for name in works if name not in close], 1)]:
         times = measure.median_seconds([works[name] for name in names], fewest, is_warm=True)
         figures.ms |= {name: 1e3 * time for name, time in zip(names, times, strict=True)}
     mx.clear_cache()
-    if not case.distills and case.head != "4-bit":
+    if not (case.distills or case.softcap or case.job) and case.head != "4-bit":
         for name, peer in peers.linear_in_torch(operands, trained):
             if peers.time(name, peer, losses[OURS], figures.ms, figures.peers_failed):
                 figures.extra_bytes[name] = peers.peak_bytes(peer) - gradient_bytes

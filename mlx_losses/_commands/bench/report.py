@@ -71,4 +71,8 @@ def linear_lines(f: linear.Figures) -> None:
 
 
 def linear_legend() -> None:
-    print("\nShapes are tokens x width x classes. MiB: peak memory beyond the gradients.")
+    print(
+        "\nShapes are tokens x width x classes. MiB: peak memory beyond the gradients."
+        "\nmasked: a tenth of the tokens count. DPO: the cotangent depends on the loss."
+        "\nplain loss: the mean over all the tokens, in the place of either."
+    )
