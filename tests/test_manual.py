@@ -7,11 +7,15 @@ import mlx.nn as nn
 import mlx_lm.tuner.losses
 import pytest
 import torch
+from graphs import matmul_results
 from judge import labels, normal
 from toolchain import ROOT
 from twins import assert_same_trees, log_softmax
 
 import mlx_losses as ml
+
+# Logits without a head give a warning.
+pytestmark = pytest.mark.filterwarnings("error:.*No head can be read")
 
 VOCABULARY = 11
 
@@ -25,9 +29,14 @@ def run_code(page):
 
 def test_readme():
     names = run_code("README.md")
-    assert names["loss"] > 0
-    assert names["distance"] > 0
-    assert not names["grad"][6:].any()
+    assert 10 < names["loss"] < 11
+    assert names["grads"]["layers"][1]["weight"].any()
+
+
+def test_lazy_logits_page():
+    names = run_code("docs/lazy.md")
+    assert 0 < names["loss"] < 1
+    assert names["grads"]["weight"].any()
 
 
 def test_linear_losses_page():
@@ -97,6 +106,45 @@ def test_dpo(device, recipes):
 
     assert_same_step(recipes["dpo_loss"], stock, language_model(), batch(0), batch(1))
     device.assert_ran(loss_only=4, with_gradients=2)
+
+
+def test_vision_language_model(device, recipes):
+    from mlx_vlm.models import llava
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 2}
+    text = llava.TextConfig("llama", vocab_size=VOCABULARY, **sizes)
+    vision = llava.VisionConfig("clip_vision_model", image_size=8, patch_size=4, **sizes)
+    model = llava.Model(llava.ModelConfig(text, vision, "llava", image_token_index=0))
+    # MLX has no working gradient for the assignment that LLaVA inserts an image with.
+    model.freeze().language_model.unfreeze()
+    tokens, pixels = mx.array([[1, 0, 0, 0, 0, 5, 9, 2, 7]]), normal((1, 3, 8, 8), 1)
+
+    def stock(model, tokens, pixels, mask):
+        return stock_lm_loss(lambda _: model(tokens, pixels, None).logits[:, :-1], tokens, mask)
+
+    got, want = (
+        nn.value_and_grad(model, f)(model, tokens, pixels, tokens > 1)
+        for f in (recipes["caption_loss"], stock)
+    )
+    assert [x.shape for x in matmul_results(got[0]) if x.shape[-1] == VOCABULARY] == [(4, 11)]
+    assert_same_trees(got, want, 1e-5)
+    assert got[1]["language_model"]["lm_head"]["weight"].any()
+    device.assert_ran(with_gradients=1)
+
+
+def test_contrastive_loss(device, recipes):
+    def stock(images, texts, log_scale):
+        images, texts = (x * mx.rsqrt(x.square().sum(-1, keepdims=True)) for x in (images, texts))
+        logits = mx.exp(log_scale) * (images @ texts.T)
+        return -sum(mx.diag(log_softmax(x)).mean() for x in (logits, logits.T)) / 2
+
+    operands = normal((9, 4)), normal((9, 4), seed=1), mx.array(1.5)
+    got, want = (
+        mx.value_and_grad(f, (0, 1, 2))(*operands) for f in (recipes["contrastive_loss"], stock)
+    )
+    assert_same_trees(got, want, 1e-5)
+    device.assert_ran(with_gradients=2)
 
 
 @pytest.mark.parametrize(
