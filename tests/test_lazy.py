@@ -1,6 +1,7 @@
 """A loss on lazy logits gives the values and gradients of the same call on the logits."""
 
 import gc
+import itertools
 import random
 import threading
 import warnings
@@ -186,6 +187,24 @@ def test_random_heads(device, first_seed):
         assert_same(through_tails(names), WRAPS[draw.choice(list(WRAPS))], 1e-4)
 
 
+def test_every_head_survives_fusion(fusion):
+    """Runs compile's passes, but not its slow code generation."""
+    for name, bound in itertools.product(TAILS, (None, 12)):
+
+        def loss(arrays, name=name, bound=bound):
+            z = TAILS[name](z=arrays["h"] @ arrays["w"].T, **arrays)
+            targets = targets_for(z) + (arrays["heat"] > 1)  # Not known while it is traced.
+            return ml.cross_entropy(ml.lazy(z, chunk_size=3, max_counted=bound), targets).sum()
+
+        for step in (loss, mx.value_and_grad(loss), mx.grad(lambda a, f=loss: f(a).square())):
+            assert matmuls(mx.compile(step)(operands())), name
+
+
+def test_a_head_with_fusion(fusion):
+    loss = through_tails(["per-token temperature", "log-softmax", "shifted tokens"])
+    assert_same(loss, WRAPS["compiled"])
+
+
 def other_logits(h, w):
     return 2 * mx.tanh(mx.sin(h) @ w.T / 2)
 
@@ -245,6 +264,17 @@ def test_every_loss_on_the_reference(device, monkeypatch, name):
 
     assert_same_trees(results(lazy), results(as_is), 2e-5)
     assert not {"TwoPass", "After", "FusedLoss"} & {*ops(*results(lazy))}
+
+
+def test_the_reference_can_be_exported(cpu, monkeypatch, tmp_path):
+    def loss(h, w, targets):
+        return ml.cross_entropy(lazy(mx.sin(h @ w.T)), targets)
+
+    arguments = operands()["h"], operands()["w"], labels(TOKENS, 30) - 9
+    want, path = loss(*arguments), str(tmp_path / "loss.mlxfn")
+    monkeypatch.setenv("MLX_LOSSES_REFERENCE", "1")
+    mx.export_function(path, loss, *arguments)
+    assert_same_trees(mx.import_function(path)(*arguments), [want], 1e-5)
 
 
 @pytest.mark.parametrize("converts", [False, True])

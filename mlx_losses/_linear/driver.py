@@ -93,30 +93,27 @@ class Driver:
         gives_values = scales_later or values == _core.Values.not_needed_yet
 
         with mx.stream(self._call.stream):
-            first = [] if scales_later else cotangents.values()
-            run = self._start(arrays, Pace(self._call.stream, *first))
-            by_slot = {
-                i: run.selection.take_cotangent(run.pace.apart(x)) for i, x in cotangents.items()
-            }
-            pulls = {
-                i: mx.ones(x.shape, x.dtype) if scales_later else x for i, x in by_slot.items()
-            }
-            chunks = self._spans(trained)
+            pace = Pace(self._call.stream, *([] if scales_later else cotangents.values()))
+            run, chunks = self._start(arrays, pace), self._spans(trained)
+            real = {i: run.selection.take_cotangent(pace.apart(x)) for i, x in cotangents.items()}
+            taken = (
+                {i: mx.ones(x.shape, x.dtype) for i, x in real.items()} if scales_later else real
+            )
             sums, moving = Sums(trained, len(chunks)), self._depending_on(wanted)
             all_fields, all_rows = [], []
             for span in chunks:
-                fields, gradients = self._chunk_backward(run, span, pulls, moving, sums)
-                all_fields.append(fields)
+                fields, gradients = self._chunk_backward(run, span, taken, moving, sums)
+                all_fields.append(fields if gives_values else [])
                 all_rows.append([gradients[operand] for operand in per_token])
-                run.pace.done(*fields * gives_values, *all_rows[-1], *sums.totals.values())
+                pace.done(*all_fields[-1], *all_rows[-1], *sums.totals.values())
 
             results: dict[Term, mx.array] = {operand: sums.result(operand) for operand in trained}
             for operand, gradient in zip(per_token, _join(all_rows), strict=True):
                 if scales_later:
-                    (cotangent,) = by_slot.values()
+                    (cotangent,) = real.values()
                     gradient = (gradient * cotangent[:, None]).astype(gradient.dtype)
                 results[operand] = run.selection.spread(gradient)
-            fields = [run.selection.spread(field) for field in _join(all_fields) * gives_values]
+            fields = [run.selection.spread(field) for field in _join(all_fields)]
             return fields, [results[operand] for operand in wanted]
 
     def _chunk_backward(
