@@ -28,6 +28,8 @@ BATCH = labels((3, 9), VOCABULARY)
 LENGTHS = mx.array([[0, 9], [3, 6], [0, 2]])
 STEPS = mx.arange(1, 9)
 COUNTED = (LENGTHS[:, :1] <= STEPS) & (LENGTHS[:, 1:] >= STEPS)
+# A compiled function may not capture an array that is still to be computed from its own input.
+mx.eval(COUNTED)
 CHUNKS = {"chunk_size": 8}
 
 
