@@ -41,40 +41,23 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND NOT APPLE)
   target_compile_options(settings INTERFACE -Wno-deprecated-declarations)
 endif()
 
+# Every source, but for those of one platform or instruction set.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" csrc/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/metal/|/cuda[/.]|/cpu/kernels")
+
 # NB_DOMAIN lets `mx.array` pass between MLX's module and ours.
-nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE
-  csrc/bindings.cpp
-  csrc/fusion.cpp
-  csrc/graph.cpp
-  csrc/launch.cpp
-  csrc/loss.cpp
-  csrc/nested.cpp
-  csrc/pacing.cpp
-  csrc/plan.cpp
-  csrc/primitive.cpp
-  csrc/reduction.cpp
-  csrc/scheduler.cpp
-  csrc/transforms.cpp
-  csrc/twins.cpp
-  csrc/two_pass.cpp
-  csrc/cpu/instruction_sets.cpp
-  csrc/cpu/launcher.cpp
-  csrc/cpu/threads.cpp
-  csrc/formulas/cross_entropy.cpp
-  csrc/formulas/divergences.cpp
-  csrc/formulas/plain.cpp
-  csrc/formulas/token_stats.cpp
-  csrc/gpu/source.cpp)
+nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE ${sources})
 # Most of the time to compile a file would go into MLX's headers.
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # Apple's headers define macros with common names.
-set_source_files_properties(csrc/gpu/metal_launcher.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(csrc/backend/metal/launcher.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE mlx settings Threads::Threads)
 
 # The CPU kernels for one instruction set; the arguments after it are its flags.
 function(add_cpu_kernels set)
-  add_library(kernels_${set} OBJECT csrc/cpu/kernels.cpp)
+  add_library(kernels_${set} OBJECT csrc/backend/cpu/kernels.cpp)
   target_compile_definitions(kernels_${set} PRIVATE FIND_KERNEL=find_kernel_${set})
   target_compile_options(kernels_${set} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
@@ -94,7 +77,7 @@ endif()
 # A wheel and an editable install both put the module beside the `mlx` package.
 set_target_properties(_core PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 if(APPLE)
-  target_sources(_core PRIVATE csrc/gpu/metal_launcher.cpp)
+  target_sources(_core PRIVATE csrc/backend/metal/launcher.cpp)
   target_include_directories(_core SYSTEM PRIVATE ${MLX_INCLUDE_DIRS})
   target_link_libraries(_core PRIVATE objc)
   # MLX names frameworks inside its builder's Xcode, none of which we use.
@@ -104,7 +87,7 @@ if(APPLE)
       -P "${PROJECT_SOURCE_DIR}/cmake/RequireSameLibcxx.cmake")
   set_target_properties(_core PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
 else()
-  target_sources(_core PRIVATE csrc/gpu/cuda_launcher.cpp)
+  target_sources(_core PRIVATE csrc/backend/cuda/launcher.cpp csrc/mlx_internals/cuda.cpp)
   set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
 endif()
 

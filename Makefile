@@ -8,14 +8,20 @@ WERROR ?= OFF
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc metal tests -name '*.h' -o -name '*.cpp' -o -name metal_stdlib)
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.*) $(filter-out tests/%,$(CXX_FILES))
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo test lint bench
+.PHONY: demo build test test-all lint bench
 
 demo: .venv/built
 	$(BIN)/python examples/char_lm.py
 
-test: .venv/built .venv/group-test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
+build: .venv/built .venv/group-quick-test
+
+test: build
+	$(PYTEST) -m 'not slow'
+
+test-all: .venv/built .venv/group-test
+	$(PYTEST)
 
 lint: .venv/built .venv/group-lint
 	$(BIN)/ruff check

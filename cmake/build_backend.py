@@ -32,7 +32,7 @@ __all__ = [
 
 
 def _installed_mlx() -> str:
-    """Empty if there is none. `-E` lifts pip's isolation, which hides what is installed."""
+    """Returns the installed MLX's version, or nothing. `-E` lifts pip's build isolation."""
     script = "from importlib.metadata import version; print(version('mlx'))"
     found = subprocess.run([sys.executable, "-E", "-c", script], capture_output=True, text=True)
     return found.stdout.strip()

@@ -11,17 +11,19 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "csrc/cpu/instruction_sets.h"
-#include "csrc/cpu/threads.h"
-#include "csrc/formulas/plain.h"
-#include "csrc/gpu/source.h"
-#include "csrc/graph.h"
-#include "csrc/launch.h"
-#include "csrc/nested.h"
-#include "csrc/pacing.h"
-#include "csrc/primitive.h"
-#include "csrc/reduction.h"
-#include "csrc/two_pass.h"
+#include "csrc/backend/cpu/instruction_sets.h"
+#include "csrc/backend/cpu/threads.h"
+#include "csrc/backend/variant.h"
+#include "csrc/chunking/after.h"
+#include "csrc/chunking/two_pass.h"
+#include "csrc/loss/apply.h"
+#include "csrc/loss/batch_sum.h"
+#include "csrc/loss/primitive.h"
+#include "csrc/mlx_internals/graph.h"
+#include "csrc/mlx_internals/nested.h"
+#include "csrc/mlx_internals/op.h"
+#include "csrc/mlx_internals/tracing.h"
+#include "csrc/reference/arithmetic.h"
 #include "mlx/utils.h"
 
 namespace mlx_losses {
@@ -31,62 +33,86 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using mx::array;
 
+// Python's `Scaling`.
+using ScalingFields = std::tuple<double, double, bool>;
+
+LogitScaling scaling_of(const ScalingFields& fields) {
+  return {std::get<0>(fields), std::get<1>(fields), std::get<2>(fields)};
+}
+
+void make_options(
+    Options* self,
+    int row_axes,
+    std::pair<Space, Space> spaces,
+    const ScalingFields& inputs_scaling,
+    const ScalingFields& targets_scaling,
+    const nb::kwargs& scalars) {
+#define OPTION_BY_NAME(name, default_value) {#name, &Options::name},
+  static const std::map<std::string, double Options::*> fields{
+      FOR_EACH_OPTION(OPTION_BY_NAME)};
+#undef OPTION_BY_NAME
+  new (self) Options{
+      row_axes,
+      spaces.first,
+      spaces.second,
+      scaling_of(inputs_scaling),
+      scaling_of(targets_scaling)};
+  for (const auto& [name, value] : scalars) {
+    self->*fields.at(nb::cast<std::string>(name)) = nb::cast<double>(value);
+  }
+}
+
+// Takes the operands by their buffers' names, and leaves out any that is None.
+array apply_by_names(
+    std::string_view loss,
+    const std::map<std::string, std::optional<array>>& named,
+    const Options& options,
+    bool use_reference,
+    mx::Stream stream) {
+  std::map<Buffer, array> operands;
+  for (const auto& [name, operand] : named) {
+    if (operand) {
+      operands.emplace(find_buffer(name), *operand);
+    }
+  }
+  return mlx_losses::apply(loss, operands, options, use_reference, stream);
+}
+
 void bind_losses(nb::module_& m) {
   nb::enum_<Space>(m, "Space")
       .value("logits", kLogits)
       .value("log_probs", kLogProbs)
       .value("probs", kProbs);
-  nb::class_<Side>(m, "Side")
-      .def(
-          nb::init<Space, double, double, bool>(),
-          "space"_a = kLogits,
-          "scale"_a = 1.0,
-          "cap"_a = 0.0,
-          "caps_infinity"_a = false)
-      .def_prop_ro("gain", &Side::gain);
+  const ScalingFields unscaled{1, 0, false};
   nb::class_<Options>(m, "Options")
       .def(
-          nb::init<
-              int,
-              Side,
-              Side,
-              double,
-              double,
-              double,
-              double,
-              int,
-              bool>(),
+          "__init__",
+          make_options,
           "row_axes"_a = 1,
-          "inputs"_a = Side{},
-          "targets"_a = Side{},
-          "label_smoothing"_a = 0.0,
-          "z_loss"_a = 0.0,
-          "eps"_a = 0.0,
-          "beta"_a = 0.5,
-          "slices"_a = 1,
-          "has_mask"_a = false);
-  m.def("apply", mlx_losses::apply);
+          "spaces"_a = std::pair{kLogits, kLogits},
+          "inputs_scaling"_a = unscaled,
+          "targets_scaling"_a = unscaled,
+          "scalars"_a);
+  m.def("apply", apply_by_names);
   m.def("total", mlx_losses::total);
   m.def("count_labels", count_labels);
   m.def("count", [](const array& x, mx::Dtype dtype, mx::Stream s) {
-    return plain::count({x, s}, x.ndim(), dtype).array;
+    return reference::count({x, s}, x.ndim(), dtype).array;
   });
   m.def(
       "to_stream",
       [](mx::StreamOrDevice s) { return mx::to_stream(s); },
       "stream"_a.none());
-  m.def("is_traced", [](const array& x) { return x.is_tracer(); });
   m.def("set_thread_count", cpu::set_thread_count);
 }
 
 void bind_chunking(nb::module_& m) {
   m.def("after", after);
   m.def("refuse_vmap", refuse_vmap);
-  m.def("nested_vjp", nested::vjp);
-  nb::enum_<Values>(m, "Values")
-      .value("known", Values::kKnown)
-      .value("not_needed_yet", Values::kNotNeededYet)
-      .value("needed_first", Values::kNeededFirst);
+  nb::enum_<ValueState>(m, "ValueState")
+      .value("known", ValueState::kKnown)
+      .value("not_needed_yet", ValueState::kNotNeededYet)
+      .value("needed_first", ValueState::kNeededFirst);
   m.def(
       "two_pass",
       [](decltype(Passes::forward) forward,
@@ -97,11 +123,15 @@ void bind_chunking(nb::module_& m) {
       });
 }
 
-void bind_graph(nb::module_& m) {
+void bind_mlx_internals(nb::module_& m) {
   nb::class_<Op>(m, "Op")
       .def_prop_ro("name", &Op::name)
       .def_prop_ro("stream", &Op::stream)
       .def_prop_ro("identity", &Op::identity)
+      .def_prop_ro("is_row_wise", &Op::is_row_wise)
+      .def_prop_ro("is_reshape", &Op::is_reshape)
+      .def_prop_ro("is_compiled", &Op::is_compiled)
+      .def_prop_ro("may_be_argument", &Op::may_be_argument)
       .def("settings", &Op::settings)
       .def("apply", &Op::apply);
   m.def("op_of", Op::of);
@@ -110,17 +140,29 @@ void bind_graph(nb::module_& m) {
   m.def("identity", [](const array& x) { return x.id(); });
   m.def("broadcasts_constant", broadcasts_constant);
   m.def("depends_on", depends_on);
+  m.def("is_traced", is_traced);
   m.def(
       "evaluate_early",
       evaluate_early,
       nb::call_guard<nb::gil_scoped_release>());
   m.def("is_shapeless", is_shapeless);
+  m.def("nested_vjp", nested::vjp);
 }
 
-// What the tests and the commands need to see of the inside.
+// What the commands and the tests need to see of the inside.
 void bind_inspection(nb::module_& m) {
   // False if the two modules' nanobinds do not share their types.
   m.def("is_dtype", [](nb::handle x) { return nb::isinstance<mx::Dtype>(x); });
+  nb::class_<Loss>(m, "Loss")
+      .def_ro("name", &Loss::name)
+      .def_ro("has_kernel", &Loss::has_kernel)
+      .def_prop_ro(
+          "is_elementwise",
+          [](const Loss& loss) { return loss.columns == kElementwise; })
+      .def("takes", [](const Loss& loss, std::string_view operand) {
+        return loss.takes(find_buffer(operand));
+      });
+  m.def("losses", all_losses);
   m.def("kernels_under", [](const array& result) {
     std::vector<std::tuple<gpu::Variant, int64_t>> kernels;
     for (const Launch& launch : launches_under(result)) {
@@ -134,14 +176,11 @@ void bind_inspection(nb::module_& m) {
   });
   m.def("instruction_sets", cpu::instruction_sets);
   m.def("use_instruction_set", cpu::use_instruction_set);
-  m.def("replace_cpu", [](std::uintptr_t launcher) {
-    replace_cpu(reinterpret_cast<Launcher*>(launcher));
-  });
   nb::class_<gpu::Variant>(m, "Variant")
       .def_ro("kernel", &gpu::Variant::kernel)
       .def_ro("input_type", &gpu::Variant::input_type)
       .def_ro("target_type", &gpu::Variant::target_type)
-      .def_ro("lean", &gpu::Variant::lean)
+      .def_ro("is_fast_path", &gpu::Variant::is_fast_path)
       .def("cuda_thread_limit", &gpu::Variant::cuda_thread_limit)
       .def("name", &gpu::Variant::name)
       .def("metal_source", &gpu::Variant::metal_source)
@@ -157,6 +196,6 @@ void bind_inspection(nb::module_& m) {
 NB_MODULE(_core, m) {
   mlx_losses::bind_losses(m);
   mlx_losses::bind_chunking(m);
-  mlx_losses::bind_graph(m);
+  mlx_losses::bind_mlx_internals(m);
   mlx_losses::bind_inspection(m);
 }

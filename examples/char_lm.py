@@ -41,7 +41,7 @@ class CharModel(nn.Module):
 
 
 def read_text(path: Path) -> str:
-    """Whatever its line ends, they come back as newlines."""
+    """Reads a text file, and turns line ends of any kind into newlines."""
     try:
         # Tells UTF-8 from UTF-16 by the first bytes, whether or not they are JSON.
         text = path.read_text(json.detect_encoding(path.read_bytes()))
@@ -59,7 +59,7 @@ def read_text(path: Path) -> str:
 
 
 def bigram_loss(training: Tokens, windows: Tokens, characters: int) -> float:
-    """Of predicting each window's last character from the counts of pairs in `training`."""
+    """Returns the loss of guessing each window's last character from pairs in `training`."""
     counts = np.full((characters, characters), 0.01, np.float32)
     np.add.at(counts, (training[:-1], training[1:]), 1)
     before, after = windows[:, -2], windows[:, -1]

@@ -29,7 +29,7 @@ class Run:
 
 
 def fine_tune(arguments: argparse.Namespace, fused: bool) -> Run:
-    """With the defaults of `mlx_lm.lora`, in float32, on Python's help topics."""
+    """Fine-tunes with the defaults of `mlx_lm.lora`, in float32, on Python's help topics."""
     loaded: Any = load(arguments.model)
     model, tokenizer = loaded
     model.set_dtype(mx.float32)

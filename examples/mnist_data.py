@@ -54,7 +54,7 @@ def _fetch(name: str, checksum: str) -> bytes:
 
 
 def load(folder: Path, part: str) -> tuple[Bytes, Bytes]:
-    """The images and labels of "train" or "t10k"."""
+    """Reads the images and labels of "train" or "t10k"."""
     images, labels = _read_idx(folder, f"{part}-images", 3), _read_idx(folder, f"{part}-labels", 1)
     if images.shape != (len(labels), 28, 28) or not len(labels) or labels.max() > 9:
         raise SystemExit(

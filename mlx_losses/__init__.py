@@ -8,18 +8,18 @@ if _installation.is_needed():
     # First, so that a broken installation is explained before anything trips on it.
     _installation.check()
 
-    from ._cross_entropy import cross_entropy
-    from ._divergences import js_div, kl_div
-    from ._labels import check_targets
-    from ._linear.head import Head
-    from ._linear.lazy import LazyLogits, lazy
-    from ._linear.losses import (
+    from ._arguments.labels import check_targets
+    from ._lazy.logits import LazyLogits, lazy
+    from ._losses.cross_entropy import cross_entropy
+    from ._losses.divergences import js_div, kl_div
+    from ._losses.head import Head
+    from ._losses.linear import (
         linear_cross_entropy,
         linear_js_div,
         linear_kl_div,
         linear_token_stats,
     )
-    from ._token_stats import TokenStats, token_stats
+    from ._losses.token_stats import TokenStats, token_stats
 
 __all__ = [
     "Head",

@@ -12,7 +12,7 @@ SLACK = 2e-6
 
 
 def to_numpy(x: mx.array) -> Array:
-    """Exactly, and floats as float64."""
+    """Converts an array without rounding. Floats become float64."""
     mx.eval(x)  # In an older MLX, an error during NumPy's own evaluation aborts the process.
     if not mx.issubdtype(x.dtype, mx.floating):
         return np.array(x)
@@ -29,12 +29,12 @@ def _excess_over(allowed: Array, got: Array, want: Array) -> float:
 
 
 def loss_error(got: mx.array, want: Array, slack: float = 0) -> float:
-    """The worst error, as a multiple of 1e-5 of each value plus `slack`."""
+    """Returns the worst error, as a multiple of 1e-5 of each value plus `slack`."""
     return _excess_over(1e-5 * np.abs(want) + slack, to_numpy(got), want)
 
 
 def field_error(got: mx.array, want: Array) -> float:
-    """The worst error of gradients or terms, as a multiple of 1e-5 of the largest one.
+    """Returns the worst error of gradients or terms, as a multiple of 1e-5 of the largest one.
 
     Half precision is allowed one rounding more.
     """

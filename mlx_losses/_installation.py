@@ -12,7 +12,7 @@ REBUILD = "python -m mlx_losses rebuild"
 
 
 def is_needed() -> bool:
-    """False for the commands that work without the extension.
+    """Says whether to load the extension. The commands `rebuild` and `--version` do without.
 
     `python -m` imports the package before its `__main__`, and shows "-m" as the program meanwhile.
     """
@@ -21,7 +21,7 @@ def is_needed() -> bool:
 
 
 def built_folder() -> Path:
-    """Holds the extension and its sources. An editable install has its Python files elsewhere."""
+    """Finds the extension and its sources. An editable install has its Python files elsewhere."""
     for folder in map(Path, sys.modules["mlx_losses"].__path__):
         if (folder / "_source").is_dir():
             return folder

@@ -8,7 +8,7 @@ from . import _core
 
 
 def use_reference() -> bool:
-    """Read at each call, so that a program can switch for one export."""
+    """Reads `MLX_LOSSES_REFERENCE`, anew at each call, so that a program can switch it."""
     value = os.environ.get("MLX_LOSSES_REFERENCE", "")
     if value not in ("", "0", "1"):
         raise ValueError(f"[mlx_losses] MLX_LOSSES_REFERENCE must be 0 or 1, not {value!r}.")

@@ -6,15 +6,16 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import _options
-from ._arguments import Call
-from ._labels import as_labels
+from ._arguments import options as _options
+from ._arguments.call import Call
+from ._arguments.hints import Hints
+from ._arguments.labels import as_labels
+from ._arguments.scaling import Scaling
 from ._lm.batches import bound_on_counted, counted_targets, counts_first_pad
 from ._lm.logits import LogitsReader, check_model
 from ._lm.objective import Objective
 from ._lm.package import import_mlx_lm
-from ._options import Hints, Scaling
-from ._token_stats import TokenStats, token_stats_of
+from ._losses.token_stats import TokenStats, token_stats_of
 
 __all__ = ["iterate_batches", "make_loss", "make_token_stats"]
 
@@ -30,7 +31,7 @@ def make_loss(
     temperature: float | None = None,
     chunk_size: int | None = None,
 ) -> Callable[..., tuple[mx.array, mx.array]]:
-    """A loss to pass as `loss=` to mlx-lm's `train` and `evaluate`, in place of `default_loss`.
+    """Makes a loss for mlx-lm's `train` and `evaluate`, in place of its `default_loss`.
 
     It takes the model's logits through `lazy`. If no head can be read from them, it warns once,
     and takes them whole.
@@ -84,7 +85,7 @@ def make_loss(
 
 
 def iterate_batches(*arguments: Any, **keywords: Any) -> Iterator[tuple[Any, ...]]:
-    """mlx-lm's `iterate_batches`, for its `train` and `evaluate` beside a loss from `make_loss`.
+    """Yields the batches of mlx-lm's `iterate_batches`, for a loss from `make_loss`.
 
     mlx-lm compiles its step, where the loss cannot count the tokens that it ignores. So each batch
     also tells the loss how many count at most, and the head skips prompts and padding. Pass a
@@ -99,7 +100,7 @@ def iterate_batches(*arguments: Any, **keywords: Any) -> Iterator[tuple[Any, ...
 def make_token_stats(
     model: nn.Module, *, temperature: float = 1.0, chunk_size: int | None = None
 ) -> Callable[..., TokenStats]:
-    """A function that scores tokens through `lazy`, for DPO, GRPO and evaluation.
+    """Makes a function that scores tokens through `lazy`, for DPO, GRPO and evaluation.
 
     Args:
         model: As in `make_loss`.
@@ -137,7 +138,7 @@ def make_token_stats(
 
 
 def _shift(call: Call, name: str, tokens: mx.array) -> tuple[mx.array, mx.array]:
-    """The inputs, and the labels that follow them."""
+    """Splits tokens into a model's inputs, and the labels that follow them."""
     if call.array(name, tokens).ndim != 2 or not mx.issubdtype(tokens.dtype, mx.integer):
         raise call.error(
             f"{name} must be integers of shape (rows, length), not {tokens.dtype} of shape "

@@ -36,7 +36,7 @@ jobs:
           python-version: "3.12"
       - run: make .venv/built
       - run: .venv/bin/python -m mlx_losses check
-      - run: make test
+      - run: make test-all
 
   wheels:
     strategy:

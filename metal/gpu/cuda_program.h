@@ -1,5 +1,5 @@
-// The text that CUDA compiles, once csrc/gpu/source.cpp has named the variant.
-// MLX appends the kernel's signature, and cuda_entry.h as its body.
+// The text that CUDA compiles, once csrc/backend/variant.cpp has named the
+// variant. MLX appends the kernel's signature, and cuda_entry.h as its body.
 
 #include "cuda_prelude.h"
 

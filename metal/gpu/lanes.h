@@ -6,14 +6,14 @@ using LaneMask = bool;
 enum { kLanes = 1, kPackWidth = 8 };
 
 static constant constexpr bool kAlignsPacks = true;
-static constant constexpr bool kSweepsBack = true;
-static constant constexpr bool kKeepsRows = true;
+static constant constexpr bool kReversesSecondPass = true;
+static constant constexpr bool kCachesInputs = true;
 
 INLINE float splat(float x) {
   return x;
 }
 
-INLINE float lane_numbers() {
+INLINE float lane_indices() {
   return 0.0f;
 }
 

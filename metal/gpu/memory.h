@@ -13,22 +13,23 @@ INLINE Pack load(device T* from, int64_t index) {
 
 template <typename T>
 INLINE Pack
-load_through(device T* from, threadgroup Block<T>* slot, bool fills) {
+load_through(device T* from, threadgroup Block<T>* cached, bool fills) {
   Block<T> block;
   if (fills) {
     block = *reinterpret_cast<device Block<T>*>(from);
-    *slot = block;
+    *cached = block;
   } else {
-    block = *slot;
+    block = *cached;
   }
   RETURN_EACH(Pack, static_cast<float>(block.at[i]))
 }
 
-// A pack of inputs that stays in a slot of threadgroup memory after its first
-// reading. Each slot is one thread's own, so it needs no barrier.
+// Loads a pack of inputs through block number `block` of threadgroup memory,
+// which the first pass fills. A block is one thread's own, so needs no barrier.
 template <typename Buffers>
-INLINE Pack load_kept(Buffers buffers, int64_t index, int slot, bool is_first) {
-  return load_through(buffers.inputs + index, buffers.kept + slot, is_first);
+INLINE Pack
+load_cached_inputs(Buffers buffers, int64_t index, int block, bool is_first) {
+  return load_through(buffers.inputs + index, buffers.cache + block, is_first);
 }
 
 template <typename T>
@@ -38,10 +39,11 @@ INLINE void store(device T* to, int64_t index, Pack values) {
   *reinterpret_cast<device Block<T>*>(to + index) = block;
 }
 
-// The loops cover every slot, so that they unroll and packs stay in registers.
+// These two move elements `first` up to `end` of a pack. Their loops cover all
+// of it, so that they unroll and the pack stays in registers.
 template <typename T>
 INLINE Pack
-load_slots(device T* from, int64_t index, int first, int end, float padding) {
+load_range(device T* from, int64_t index, int first, int end, float padding) {
   RETURN_EACH(
       Pack,
       first <= i && i < end ? static_cast<float>(from[index + i]) : padding)
@@ -49,14 +51,10 @@ load_slots(device T* from, int64_t index, int first, int end, float padding) {
 
 template <typename T>
 INLINE void
-store_slots(device T* to, int64_t index, int first, int end, Pack values) {
+store_range(device T* to, int64_t index, int first, int end, Pack values) {
   EACH(i) {
     if (first <= i && i < end) {
       to[index + i] = static_cast<T>(values.at[i]);
     }
   }
-}
-
-INLINE int64_t load_label(device int64_t* labels, int64_t row) {
-  return labels[row];
 }

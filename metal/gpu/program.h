@@ -2,30 +2,29 @@
 
 namespace losses {
 
-#include "../params.h"
-
+// clang-format off
+#include "../interface/buffers.h"
+#include "../interface/options.h"
+#include "../interface/params.h"
 #include "lanes.h"
-
-#include "../pack.h"
-
+#include "../core/pack.h"
 #include "memory.h"
 #include "team.h"
+#include "../core/core.h"
+#include "../losses/table.h"
+// clang-format on
 
-#include "../kernels.h"
+// The types of the elements in interface/buffers.h.
+using Input = LOSS_INPUT;
+using Target = LOSS_TARGET;
+using Float = float;
+using Integer = int64_t;
+using Boolean = bool;
 
-using loss_int64 = int64_t;
-
-// csrc/params.h gives their shapes.
 struct Buffers {
-  device LOSS_INPUT* inputs;
-  device LOSS_TARGET* targets;
-  device float* weights;
-  device float* cotangent;
-  device float* loss;
-  device LOSS_INPUT* inputs_grad;
-  device LOSS_TARGET* targets_grad;
-  device float* partials;
-  threadgroup Block<LOSS_INPUT>* kept;
+#define BUFFER_FIELD(number, name, Element, extent) device Element* name;
+  FOR_EACH_BUFFER(BUFFER_FIELD)
+  threadgroup Block<Input>* cache;
 };
 
 INLINE void run(

@@ -31,19 +31,19 @@ struct Team {
     if (size <= kSimdSize) {
       return across_lanes<kMax>(value, size);
     }
-    // Rounds alternate between two sets of slots. The next round's barrier
-    // then lies between reading a set and writing it again.
-    threadgroup float* slots = scratch + round * kSimdSize;
+    // Rounds alternate between two halves of the scratch. The next round's
+    // barrier then lies between reading a half and writing it again.
+    threadgroup float* values = scratch + round * kSimdSize;
     round = 1 - round;
     const int lane = rank % kSimdSize;
     value = across_lanes<kMax>(value, kSimdSize);
     if (lane == 0) {
-      slots[rank / kSimdSize] = value;
+      values[rank / kSimdSize] = value;
     }
     barrier();
     const float neutral = kMax ? -kInfinity : 0.0f;
     const bool present = lane < size / kSimdSize;
     return across_lanes<kMax>(
-        present ? float(slots[lane]) : neutral, kSimdSize);
+        present ? float(values[lane]) : neutral, kSimdSize);
   }
 };

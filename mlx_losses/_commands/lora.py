@@ -1,25 +1,37 @@
 """`lora`: mlx-lm's own command, with our loss passed to its `train` and `evaluate`."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import mlx.core as mx
 
-from .._arguments import Call
+from .._arguments.call import Call
+from .._arguments.hints import Hints
 from .._lm.batches import counts_first_pad
 from .._lm.objective import Objective
 from .._lm.package import import_mlx_lm
-from .._options import Hints
 from ..lm import iterate_batches, make_loss
 from . import machine
 from .check import preflight
 
 
+@contextmanager
+def _replaced(module: ModuleType, **functions: Any) -> Iterator[None]:
+    """Replaces some of a module's functions for the length of a block."""
+    originals = {name: getattr(module, name) for name in functions}
+    vars(module).update(functions)
+    try:
+        yield
+    finally:
+        vars(module).update(originals)
+
+
 def _add_flags(parser: argparse.ArgumentParser) -> None:
-    """Each is None unless given, which lets mlx-lm take it from a config file."""
+    """Adds our flags. Each is None unless given, which lets mlx-lm take it from a config file."""
     add = parser.add_argument_group("the loss").add_argument
     add("--label-smoothing", type=float, metavar="SHARE", help="Default: 0.")
     add("--z-loss", type=float, metavar="FACTOR", help="Default: 0.")
@@ -77,7 +89,7 @@ def _run(lora: Any, stock_run: Any, args: SimpleNamespace) -> None:
     def evaluate(model: Any, **keywords: Any) -> Any:
         return stock_evaluate(model, loss=loss_for(model), **keywords)
 
-    with patch.multiple(lora, train=train, evaluate=evaluate):
+    with _replaced(lora, train=train, evaluate=evaluate):
         stock_run(args)
 
 
@@ -90,6 +102,6 @@ def main(arguments: list[str]) -> int:
     parser.prog = "python -m mlx_losses lora"
     _add_flags(parser)
     parsed = SimpleNamespace(parse_args=partial(parser.parse_args, arguments))
-    with patch.multiple(lora, build_parser=lambda: parsed, run=partial(_run, lora, lora.run)):
+    with _replaced(lora, build_parser=lambda: parsed, run=partial(_run, lora, lora.run)):
         lora.main()
     return 0

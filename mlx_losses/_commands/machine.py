@@ -1,23 +1,10 @@
 """What a report says about where it ran."""
 
-import ctypes
 import platform
-import sys
 
 import mlx.core as mx
 
-from .. import __version__, _build, _core, _settings
-
-
-def _blas() -> str:
-    """The one that MLX's CPU matmul reaches. On Linux, a preloaded one wins."""
-    if sys.platform == "darwin":
-        return "Accelerate"
-    config = getattr(ctypes.CDLL(None), "openblas_get_config", None)
-    if config is None:
-        return "MLX's own (reference BLAS)"
-    config.restype = ctypes.c_char_p
-    return " ".join(config().decode().split()[:2])
+from .. import __version__, _blas, _build, _core, _settings
 
 
 def uses_gpu() -> bool:
@@ -33,7 +20,7 @@ def describe() -> dict[str, str]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "cpu": f"{cpu}, {_core.instruction_sets()[0]}, {_settings.THREAD_COUNT} threads",
-        "blas": _blas(),
+        "blas": _blas.name() or "MLX's own (reference BLAS)",
     }
     if uses_gpu():
         facts["gpu"] = str(mx.device_info()["device_name"])

@@ -17,7 +17,7 @@ _ENOUGH_SECONDS = 3
 
 
 def _seconds(work: Work, submit: Callable[[Any], Any], wait: Callable[[], Any]) -> float:
-    """Of one call. A GPU gets several queued, which hides the time to launch them."""
+    """Times one call. A GPU gets several queued, which hides the time to launch them."""
     calls = 5 if machine.uses_gpu() else 1
     wait()
     start = time.perf_counter()
@@ -34,7 +34,7 @@ def median_seconds(
     submit: Callable[[Any], Any] = mx.async_eval,
     wait: Callable[[], Any] = mx.synchronize,
 ) -> list[float]:
-    """After a warm-up. They take turns, so that a busy machine slows them alike."""
+    """Times each work after a warm-up. They take turns, so a busy machine slows them alike."""
     for work in [] if is_warm else works:
         _seconds(work, submit, wait)
     rounds: list[list[float]] = []
@@ -45,7 +45,7 @@ def median_seconds(
 
 
 def peak_bytes(pending: Any) -> int:
-    """What evaluating these arrays needs, beyond what is alive already."""
+    """Evaluates these arrays, and returns the memory it took beyond what is alive already."""
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()
@@ -55,7 +55,7 @@ def peak_bytes(pending: Any) -> int:
 
 @contextmanager
 def no_buffer_cache() -> Iterator[None]:
-    """The cache would hide a write to freed memory, and count a reused buffer as too large."""
+    """Turns off MLX's buffer cache, which hides writes to freed memory and inflates its counts."""
     limit = mx.set_cache_limit(0)
     mx.clear_cache()
     try:
@@ -65,7 +65,7 @@ def no_buffer_cache() -> Iterator[None]:
 
 
 def unshared_copy(x: mx.array) -> mx.array:
-    """Like a model's logits, which nothing but the loss holds."""
+    """Makes a copy that nothing else holds, as with a model's logits."""
     copy = x * 1
     mx.eval(copy)
     mx.synchronize()

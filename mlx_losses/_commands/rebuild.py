@@ -46,7 +46,7 @@ def _admit(version: str) -> None:
 
 
 def _nanobind() -> str:
-    """The requirement that fits the ABI tag in MLX's module, or the newest for an unknown tag."""
+    """Picks the nanobind that fits the ABI tag in MLX's module, or else the newest."""
     import mlx.core as mx
 
     module = Path(mx.__file__).read_bytes()
@@ -55,7 +55,7 @@ def _nanobind() -> str:
 
 
 def _install_tools(folder: Path) -> None:
-    """In an environment of their own, so that the user's gains and loses no package."""
+    """Installs the build tools in an environment of their own, so the user's does not change."""
     _run("Making an environment for the build tools", sys.executable, "-m", "venv", folder)
     pip = [folder / "bin/python", "-I", "-m", "pip", "--quiet", "--disable-pip-version-check"]
     _run("Fetching the build tools", *pip, "install", "cmake>=3.25", "ninja", _nanobind())
@@ -91,7 +91,7 @@ def _check(prefix: Path) -> None:
 
 
 def _replace(staged: Path, installed: Path) -> None:
-    """By renaming, so that no file is ever half written, and running programs keep the old one."""
+    """Installs the build by renames: no file is ever half written, or changed while in use."""
     files = [*staged.glob("_core.*.so"), staged / "_build.py"]
     with tempfile.TemporaryDirectory(dir=installed) as beside:
         for copy in [Path(shutil.copy(file, beside)) for file in files]:

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from .._arguments import Call
+from .._arguments.call import Call
 from .package import import_mlx_lm
 
 # Each new bound compiles the step again, so a batch of one shape has only this many.
@@ -22,7 +22,7 @@ def counts_first_pad(call: Call, train_on_pad: object) -> bool:
 
 
 def counted_targets(call: Call, batch: mx.array, lengths: mx.array, counts_pad: bool) -> mx.array:
-    """A mask for `batch[:, 1:]`."""
+    """Marks the targets in `batch[:, 1:]` that are neither prompt nor padding."""
     if call.array("lengths", lengths).shape != (len(batch), 2):
         raise call.error(
             f"lengths must hold each row's offset and length, in shape {(len(batch), 2)}, "
@@ -33,7 +33,7 @@ def counted_targets(call: Call, batch: mx.array, lengths: mx.array, counts_pad: 
 
 
 def bound_on_counted(call: Call, batch: mx.array, lengths: mx.array) -> int:
-    """All the targets, or a half, a quarter or an eighth of them: the least that is enough."""
+    """Rounds the number of counted targets up to an eighth, a quarter, a half or all of them."""
     counted = counted_targets(call, batch, lengths, counts_pad=True)
     count, bounds = int(counted.sum()), (-(-counted.size // (1 << n)) for n in range(_BOUNDS))
     return min(bound for bound in bounds if bound >= count)

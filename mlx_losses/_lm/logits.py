@@ -5,9 +5,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .._arguments import Call
-from .._linear.lazy import Source
-from .._options import Hints
+from .._arguments.call import Call
+from .._arguments.hints import Hints
+from .._lazy.logits import LogitsGraph
 
 
 def check_model(call: Call, name: str, model: object) -> None:
@@ -18,14 +18,14 @@ def check_model(call: Call, name: str, model: object) -> None:
 
 
 class LogitsReader:
-    """For the model called `name`. It warns only of the first logits that have no head."""
+    """Reads the logits of the model called `name`. It warns once if they have no head."""
 
     def __init__(self, name: str, is_frozen: bool = False) -> None:
         self._name, self._is_frozen, self._has_warned = name, is_frozen, False
 
     def read(
         self, call: Call, model: nn.Module, tokens: mx.array, hints: Hints, cache: Any = None
-    ) -> Source:
+    ) -> LogitsGraph:
         result = model(tokens) if cache is None else model(tokens, cache=cache)
         logits = getattr(result, "logits", result)
         if not isinstance(logits, mx.array):
@@ -39,8 +39,10 @@ class LogitsReader:
                 f"{tokens.shape}. It must give a row of classes for each token."
             )
         logits = call.floats("logits", logits)
-        source = Source.read(call, mx.stop_gradient(logits) if self._is_frozen else logits, hints)
-        if source.obstacle and not self._has_warned:
+        graph = LogitsGraph.read(
+            call, mx.stop_gradient(logits) if self._is_frozen else logits, hints
+        )
+        if graph.obstacle and not self._has_warned:
             self._has_warned = True
-            source.warn_if_whole(call, f"the {self._name}'s logits", stacklevel=3)
-        return source
+            graph.warn_if_whole(call, f"the {self._name}'s logits", stacklevel=3)
+        return graph

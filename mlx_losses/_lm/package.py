@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from .._arguments import Call
+from .._arguments.call import Call
 
 
 def import_mlx_lm(call: Call, module: str) -> Any:

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ... import Head, cross_entropy, kl_div, lazy, linear_cross_entropy, linear_kl_div
-from ..._arguments import type_name
+from ..._arguments.call import type_name
 from .. import machine, measure
 from . import peers
 from .cases import log_softmax
@@ -81,7 +81,7 @@ class Figures:
 
 
 def _objective(case: Case, rows: mx.array, targets: mx.array) -> mx.array:
-    """From each token's loss to the number that is differentiated."""
+    """Reduces each token's loss to the number that is differentiated."""
     rows = rows.astype(mx.float32)
     if case.job == "masked":
         return (rows * (targets >= 0)).sum() / (targets >= 0).sum()
@@ -92,7 +92,7 @@ def _objective(case: Case, rows: mx.array, targets: mx.array) -> mx.array:
 
 
 def _ways(case: Case, head: Any, teacher: Any) -> dict[str, Callable[..., mx.array]]:
-    """Functions of the hidden states, the weight, and the targets or the teacher's states."""
+    """Makes each rival a function of hidden states, weight, and targets or teacher's states."""
 
     def logits(h: mx.array, w: mx.array) -> Any:
         return head(h) if case.head == "4-bit" else h @ w.T
@@ -149,7 +149,7 @@ def _random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
 
 
 def _is_compiled(case: Case, way: str) -> bool:
-    """A GPU's steps are, but for those that count their rows, which only an eager one can."""
+    """Says whether to compile a step. On a GPU all are, but for those that count their rows."""
     counts = case.job == "masked" and way in (OURS, LAZY)
     return way == BOUNDED or (machine.uses_gpu() and not counts)
 

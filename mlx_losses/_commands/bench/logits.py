@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ... import _accuracy
-from ..._arguments import type_name
+from ..._arguments.call import type_name
 from .. import machine, measure
 from . import peers
 from .cases import Case
@@ -41,7 +41,7 @@ class Figures:
 
 
 def _floors(case: Case, x: mx.array, t: mx.array) -> list[measure.Work]:
-    """A copy of the logits; then one pass that reads both operands, if both are large."""
+    """Makes the floors: a copy of the logits, and a pass over both operands if both are large."""
     if machine.uses_gpu():
         return [lambda: -x] + ([] if case.holds[1] == "labels" else [lambda: x + t])
     source = np.array(x.view(mx.uint8))
@@ -64,7 +64,7 @@ def _with_gradient(case: Case, loss: Loss) -> Callable[[mx.array, mx.array], Any
 
 
 def _check(case: Case, ours: Loss, x: mx.array, t: mx.array) -> None:
-    """The first and last rows, against the plain formula in float64."""
+    """Compares the first and last rows with the reference formula in float64."""
     ends, step = mx.array([0, case.shape[0] - 1]), _with_gradient(case, ours)
     loss, grad = step(x[ends], t[ends])
     with mx.stream(mx.Device(mx.cpu)):
@@ -86,7 +86,7 @@ def _mean(loss: mx.array) -> float:
 
 
 def _add_rivals(figures: Figures, case: Case, x: mx.array, t: mx.array, want: float) -> None:
-    """Each counts at its better, eager or compiled."""
+    """Measures stock MLX and the peers. Of eager and compiled, the better figure counts."""
 
     def both_ways(function: Callable[[mx.array, mx.array], Any]) -> list[measure.Work]:
         return [partial(f, x, t) for f in (function, mx.compile(function))]

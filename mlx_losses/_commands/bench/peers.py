@@ -18,7 +18,7 @@ Step: TypeAlias = Callable[[], Any]
 
 @cache
 def optional(name: str) -> Any:
-    """The module, or None. A library made for other hardware may fail in any way."""
+    """Imports a module, or returns None. A library for other hardware may fail in any way."""
     try:
         return importlib.import_module(name)
     except Exception:
@@ -27,7 +27,7 @@ def optional(name: str) -> Any:
 
 @cache
 def torch_device() -> str | None:
-    """PyTorch's name for the device that MLX is on, if PyTorch can use it."""
+    """Returns PyTorch's name for the device that MLX is on, if PyTorch can use it."""
     if not (torch := optional("torch")):
         return None
     if mx.default_device() == mx.cpu:
@@ -48,7 +48,7 @@ def to_torch(x: mx.array) -> Any:
 
 
 def torch_step(loss: Callable[..., Any], operands: list[Any], trained: int = 1) -> Step:
-    """With gradients for the first `trained` operands."""
+    """Makes a step that computes the loss and the gradients of the first `trained` operands."""
     torch = optional("torch")
     moving = [tensor.requires_grad_() for tensor in operands[:trained]]
 
@@ -74,7 +74,7 @@ def time(name: str, step: Step, want: float, ms: dict[str, float], failed: dict[
 
 
 def peak_bytes(step: Step) -> int:
-    """On CUDA, beyond what is alive already."""
+    """Measures the peak CUDA memory of `step`, beyond what is alive already."""
     cuda = optional("torch").cuda
     cuda.reset_peak_memory_stats()
     before = cuda.memory_allocated()
@@ -125,7 +125,7 @@ def in_torch(case: Case, operands: list[mx.array]) -> Iterator[tuple[str, Step]]
 
 
 def linear_in_torch(operands: list[mx.array], trained: int) -> Iterator[tuple[str, Step]]:
-    """The operands are hidden states, a weight and labels. Both peers need CUDA."""
+    """Yields the peers' chunked losses, for hidden states, a weight and labels. They need CUDA."""
     if torch_device() != "cuda":
         return
     if liger := optional("liger_kernel.transformers"):

@@ -51,7 +51,7 @@ def _assumption(holds: Callable[[], bool]) -> Verdict:
 
 def checks() -> dict[str, Callable[[], Verdict]]:
     return {
-        **{kernel: partial(_kernel, kernel) for kernel in kernels.names()},
+        **{kernel: partial(_kernel, kernel) for kernel in kernels.LOSSES},
         "chunks_in_float32": partial(_chunked_values, mx.float32),
         "chunks_in_bfloat16": partial(_chunked_values, mx.bfloat16),
         "chunks_save_memory": _chunked_memory,

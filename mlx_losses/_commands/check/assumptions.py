@@ -1,6 +1,7 @@
 """Checks what the extension assumes of MLX's internals, where a change would raise no error.
 
-Each function runs on the default device, and says whether its assumption holds.
+Each function runs on the default device, and says whether its assumption holds. Its docstring
+states the assumption, and `check` prints that if it fails. csrc/mlx_internals/ relies on them.
 """
 
 import mmap
@@ -40,7 +41,7 @@ def _are_close(got: Any, want: Any) -> bool:
 
 
 def _agrees(program: Callable[[Loss], Any]) -> bool:
-    """Whether the program gives the same arrays with our loss as with ordinary ops."""
+    """Says whether the program gives the same arrays with our loss as with ordinary ops."""
     return _are_close(program(_ours), program(_ordinary))
 
 
@@ -140,6 +141,13 @@ def heads_are_read() -> bool:
     return lazy(weight @ weight.T).is_chunked and _are_close(program(lazy), program(lambda x: x))
 
 
+def chunks_take_one_pass() -> bool:
+    """When a chunked loss takes its values from the backward pass, the forward pass never runs."""
+    weight, labels = _logits().T, list(range(_ROWS))
+    step = _step(lambda hidden: cross_entropy(lazy(hidden @ weight.T, chunk_size=2), labels))
+    return _kernel_counts(step(_logits()[:, :_ROWS]))[:2] == (0, _ROWS // 2)
+
+
 def heads_keep_their_gradients() -> bool:
     """Reading a head neither goes past a differentiated argument, nor takes one for a constant."""
     square = _logits()[:, :_ROWS]
@@ -166,4 +174,5 @@ ASSUMPTIONS = [
     traced_options_are_seen,
     heads_are_read,
     heads_keep_their_gradients,
+    chunks_take_one_pass,
 ]

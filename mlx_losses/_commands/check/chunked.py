@@ -20,7 +20,7 @@ def _operands(tokens: int, classes: int, dtype: mx.Dtype) -> list[mx.array]:
 
 
 def _step(hidden: mx.array, weight: mx.array, targets: mx.array) -> list[mx.array]:
-    """Each token's loss, and the gradients of their sum."""
+    """Returns each token's loss, and the gradients of their sum."""
     size = len(hidden) // CHUNKS
     losses, gradients = mx.vjp(
         lambda h, w: linear_cross_entropy(h, w, targets, chunk_size=size),
@@ -39,7 +39,7 @@ def _exact(hidden: Array, weight: Array, targets: Array) -> list[Array]:
 
 
 def value_error(dtype: mx.Dtype) -> float:
-    """The worst error against float64, as a multiple of the tolerance.
+    """Returns the worst error against float64, as a multiple of the tolerance.
 
     Each result is evaluated alone, with the others dropped.
     """
@@ -55,7 +55,7 @@ def value_error(dtype: mx.Dtype) -> float:
 
 
 def live_chunks() -> float:
-    """The peak memory beyond the results, in chunks of logits."""
+    """Measures the peak memory beyond the results, in chunks of logits."""
     # A GPU's chunks must dwarf the workspace of its matmul.
     size, classes = (512, 32768) if machine.uses_gpu() else (128, 8192)
     with measure.no_buffer_cache():
@@ -65,5 +65,5 @@ def live_chunks() -> float:
 
 
 def most_live_chunks() -> int:
-    """A GPU may free a chunk a little after the next one is allocated."""
+    """Returns how many may be alive. A GPU may free one a little after it allocates the next."""
     return 4 if machine.uses_gpu() else 2

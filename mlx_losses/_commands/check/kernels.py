@@ -1,6 +1,6 @@
-"""Checks kernels on the default device, against their plain formulas in float64."""
+"""Checks kernels on the default device, against their reference formulas in float64."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import permutations, product
@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ... import _accuracy, _core
+from ..._arguments.scaling import Scaling
 from .. import measure
 
 Shape = tuple[int, int]
@@ -16,8 +17,20 @@ Shape = tuple[int, int]
 # One thread, part of a simdgroup, a few simdgroups and a whole threadgroup to a row. Odd lengths
 # leave most rows unaligned.
 SHAPES = [(5, 11), (5, 203), (4, 3001), (3, 50257)]
-CUT_ROW = (1, 2**19 + 9)
+SPLIT_ROW = (1, 2**19 + 9)
 REPEATS = 10
+
+LOSSES = {loss.name: loss for loss in _core.losses() if loss.has_kernel}
+
+# What the inputs and targets of a loss may hold, where that is not just logits.
+_GIVEN = list(product(("log_probs", "probs"), repeat=2))
+_SPACES: dict[str, Sequence[tuple[str, ...]]] = {
+    "kl_probs": _GIVEN,
+    "kl_probs_elementwise": _GIVEN,
+    "kl_logits_and_probs": [p for p in permutations(_core.Space.__members__, 2) if "logits" in p],
+}
+# These are accurate relative to their own size. Any other loss is a difference, and gets slack.
+_WITHOUT_SLACK = ("cross_entropy", "soft_cross_entropy")
 
 
 @dataclass(frozen=True)
@@ -25,42 +38,33 @@ class Setting:
     """The options of one case. Kernels branch on them, so each kernel goes through several."""
 
     spaces: tuple[str, ...] = ("logits", "logits")
-    has_extras: bool = False
+    has_softcap: bool = False  # With class weights too, if the loss takes them.
     smoothing: float = 0.125
     has_mask: bool = False
 
     def options(self) -> _core.Options:
-        scalings = (
-            [(0.75, 8.0, True), (1.5, 4.0, False)] if self.has_extras else [(1.0, 0.0, False)] * 2
-        )
-        inputs, targets = (
-            _core.Side(_core.Space[space], *scaling)
-            for space, scaling in zip(self.spaces, scalings, strict=True)
-        )
-        z_loss = 0.01 if self.smoothing else 0.0
+        capped = Scaling(0.75, 8.0, caps_infinity=True), Scaling(1.5, 4.0)
         return _core.Options(
             1,
-            inputs,
-            targets,
-            self.smoothing,
-            z_loss,
+            (_core.Space[self.spaces[0]], _core.Space[self.spaces[1]]),
+            *(capped if self.has_softcap else (Scaling(), Scaling())),
+            label_smoothing=self.smoothing,
+            z_loss=0.01 if self.smoothing else 0.0,
             eps=2**-10,
             beta=0.25,
-            has_mask=self.has_mask,
+            one_minus_beta=0.75,
         )
 
 
 def settings(kernel: str) -> list[Setting]:
-    if kernel.startswith("kl_given"):
-        given = [Setting(spaces) for spaces in product(("log_probs", "probs"), repeat=2)]
-        return given if "elementwise" in kernel else [*given, replace(given[0], has_mask=True)]
-    if kernel == "kl_mixed":
-        pairs = [pair for pair in permutations(_core.Space.__members__, 2) if "logits" in pair]
-        mixed = [Setting(pair, has_extras) for has_extras in (False, True) for pair in pairs]
-        return [*mixed, replace(mixed[0], has_mask=True)]
-    if kernel.endswith("_logits"):
-        return [Setting(), Setting(has_extras=True), Setting(has_mask=True)]
-    return [Setting(), Setting(has_extras=True), Setting(smoothing=0)]
+    """Lists the settings to try, from what the table of losses says that the kernel takes."""
+    usual = [Setting(spaces) for spaces in _SPACES.get(kernel, [("logits", "logits")])]
+    found = usual + [replace(one, has_softcap=True) for one in usual if "logits" in one.spaces]
+    if LOSSES[kernel].takes("mask"):
+        found.append(replace(usual[0], has_mask=True))
+    if LOSSES[kernel].takes("class_weights"):
+        found.append(replace(usual[0], smoothing=0))
+    return found
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Result:
 
 @cache
 def _operands(shape: Shape, has_labels: bool) -> tuple[mx.array, mx.array]:
-    """Values that every space admits and every float type holds exactly."""
+    """Makes values that every space admits and every float type holds exactly."""
     random = np.random.default_rng(0)
     inputs = random.integers(1, 256, shape) / 32
     inputs[1:2, -2] = 200  # A lost maximum overflows here.
@@ -99,24 +103,28 @@ def _operands(shape: Shape, has_labels: bool) -> tuple[mx.array, mx.array]:
     return mx.array(inputs), mx.array(random.integers(1, 256, shape) / 256)
 
 
-def _loss(kernel: str, setting: Setting, plain: bool, *operands: mx.array) -> mx.array:
-    """On the default stream."""
-    extras = []
-    if setting.has_extras and "cross_entropy" in kernel:
-        extras = [mx.array(np.random.default_rng(2).uniform(0.5, 2, operands[0].shape[-1]))]
+def _loss(
+    kernel: str, setting: Setting, use_reference: bool, inputs: mx.array, targets: mx.array
+) -> mx.array:
+    """Runs a loss on the default stream, with the optional operands that `setting` asks for."""
+    loss, (rows, classes) = LOSSES[kernel], inputs.shape
+    operands: dict[str, mx.array | None] = {"inputs": inputs}
+    operands["labels" if loss.takes("labels") else "targets"] = targets
+    if setting.has_softcap and loss.takes("class_weights"):
+        operands["class_weights"] = mx.array(np.random.default_rng(2).uniform(0.5, 2, classes))
     if setting.has_mask:
-        extras = [mx.array(np.arange(len(operands[0])) != 2)]
+        operands["mask"] = mx.array(np.arange(rows) != 2)
     stream = mx.default_stream(mx.default_device())
-    return _core.apply(kernel, [*operands, *extras], setting.options(), plain, stream)
+    return _core.apply(kernel, operands, setting.options(), use_reference, stream)
 
 
-def _run(kernel: str, setting: Setting, plain: bool, *operands: mx.array) -> list[mx.array]:
-    """The loss and its gradients."""
-    shape = _loss(kernel, setting, plain, *operands).shape
+def _run(kernel: str, setting: Setting, use_reference: bool, *operands: mx.array) -> list[mx.array]:
+    """Returns the loss and its gradients."""
+    shape = _loss(kernel, setting, use_reference, *operands).shape
     cotangent = mx.array(np.random.default_rng(1).uniform(0.125, 0.375, shape))
     fixed = [x for x in operands if x.dtype == mx.int64]
     values, grads = mx.vjp(
-        lambda *moving: _loss(kernel, setting, plain, *moving, *fixed),
+        lambda *moving: _loss(kernel, setting, use_reference, *moving, *fixed),
         [x for x in operands if x.dtype != mx.int64],
         [cotangent],
     )
@@ -133,19 +141,19 @@ def _exact(kernel: str, setting: Setting, shape: Shape, has_labels: bool) -> lis
 
 
 def check_case(case: Case, repeats: int) -> Result:
-    """Once into new buffers, then `repeats` times in place, which must give the same bits."""
+    """Runs a case into new buffers, then `repeats` times in place, which must give equal bits."""
     variant, kernel, setting = case.variant, case.variant.kernel, case.setting
-    has_labels = variant.target_type == mx.int64
+    has_labels = variant.target_type is None
     inputs, targets = _operands(case.shape, has_labels)
-    operands = inputs.astype(variant.input_type), targets.astype(variant.target_type)
+    operands = inputs.astype(variant.input_type), targets.astype(variant.target_type or mx.int64)
     loss, *grads = first = _run(kernel, setting, False, *operands)
     alone = _loss(kernel, setting, False, *operands)
 
     want, *want_grads = _exact(kernel, setting, case.shape, has_labels)
-    if kernel.endswith("elementwise"):
+    if LOSSES[kernel].is_elementwise:
         errors = [_accuracy.field_error(x, want) for x in (loss, alone)]
     else:
-        slack = 0 if kernel.endswith("cross_entropy") else _accuracy.SLACK
+        slack = 0 if kernel in _WITHOUT_SLACK else _accuracy.SLACK
         errors = [_accuracy.loss_error(x, want, slack) for x in (loss, alone)]
     errors += map(_accuracy.field_error, grads, want_grads)
 
@@ -157,15 +165,11 @@ def check_case(case: Case, repeats: int) -> Result:
 
 
 def cases(kernel: str) -> Iterator[Case]:
-    """Every pair of types on every shape. The settings take turns, and pick lean variants too."""
-    variants = [v for v in _core.gpu_variants() if v.kernel == kernel and not v.lean]
+    """Yields every pair of types on every shape. The settings take turns, and reach both paths."""
+    variants = [v for v in _core.gpu_variants() if v.kernel == kernel and not v.is_fast_path]
     choices = settings(kernel)
     for turn, shape in enumerate(SHAPES):
         for number, variant in enumerate(variants, turn):
             yield Case(variant, shape, choices[number % len(choices)])
     for variant, setting in zip(variants[-2:], choices, strict=False):
-        yield Case(variant, CUT_ROW, setting)
-
-
-def names() -> list[str]:
-    return list(dict.fromkeys(variant.kernel for variant in _core.gpu_variants()))
+        yield Case(variant, SPLIT_ROW, setting)

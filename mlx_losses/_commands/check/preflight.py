@@ -9,20 +9,20 @@ from . import chunked, kernels
 from .watchdog import watched
 
 _CURE = (
-    "Set MLX_LOSSES_REFERENCE=1 to train with plain MLX ops, which need more memory, and please "
+    "Set MLX_LOSSES_REFERENCE=1 to train with ordinary MLX ops, which need more memory, and please "
     "report the output of `python -m mlx_losses check`."
 )
 _ROWS, _REPEATS = 4, 2
 
 
 def _cases(loss: mx.array) -> list[kernels.Case]:
-    """The loss's graph shows each kernel, its types and its classes. Nothing is evaluated."""
+    """Reads each kernel, its types and its classes from the loss's graph, unevaluated."""
     launches = {(v.name(), classes): v for v, classes in _core.kernels_under(loss)}
     return [
         kernels.Case(variant, (_ROWS, classes), setting)
         for (_, classes), variant in launches.items()
         for setting in kernels.settings(variant.kernel)
-        if setting.has_extras != variant.lean
+        if setting.has_softcap != variant.is_fast_path
     ]
 
 
@@ -35,7 +35,7 @@ def _faults(cases: list[kernels.Case]) -> Iterator[str]:
 
 
 def check_or_exit(loss: mx.array) -> None:
-    """`loss` is that of any batch, and has not been evaluated."""
+    """Exits if a kernel that `loss` needs is wrong or hangs. `loss` must not be evaluated yet."""
     try:
         with watched(f"[lora] The check of the GPU's kernels hangs. {_CURE}"):
             fault = next(_faults(_cases(loss)), None)

@@ -1,0 +1,149 @@
+// Packs in memory, at any alignment.
+
+template <typename Vector>
+INLINE Vector read_vector(const void* from, int number) {
+  Vector vector;
+  __builtin_memcpy(
+      &vector,
+      static_cast<const char*>(from) + number * sizeof vector,
+      sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+INLINE void write_vector(void* to, int number, Vector vector) {
+  __builtin_memcpy(
+      static_cast<char*>(to) + number * sizeof vector, &vector, sizeof vector);
+}
+
+INLINE int item_size(Pointer pointer) {
+  return pointer.type == Type::float32 ? 4 : 2;
+}
+
+INLINE char* address(Pointer pointer, int64_t index) {
+  return static_cast<char*>(pointer.data) + index * item_size(pointer);
+}
+
+// Asks the cache for one pack, which may lie past the array's end.
+template <bool kWrites>
+INLINE void prefetch(Pointer pointer, int64_t index, int bytes_ahead = 0) {
+  constexpr int kLine = 64;
+  const auto start = std::uintptr_t(pointer.data) + index * item_size(pointer);
+  UNROLL for (int line = 0; line < 4 * kPackSize / kLine; ++line) {
+    const auto ahead = start + bytes_ahead + line * kLine;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), kWrites);
+  }
+}
+
+// The processor's own prefetcher stops at the end of each page.
+constexpr int kPrefetchBytes = 2048;
+
+INLINE Pack load_from_cache(Pointer from, int64_t index) {
+  const char* bytes = address(from, index);
+  if (from.type == Type::float32) {
+    RETURN_EACH(Pack, read_vector<Lanes>(bytes, i))
+  } else if (from.type == Type::bfloat16) {
+    RETURN_EACH(Pack, from_bfloat16(read_vector<Halves>(bytes, i)))
+  } else {
+    RETURN_EACH(Pack, from_float16(read_vector<Halves>(bytes, i)))
+  }
+}
+
+INLINE Pack load(Pointer from, int64_t index) {
+  prefetch<false>(from, index, kPrefetchBytes);
+  return load_from_cache(from, index);
+}
+
+INLINE void store(Pointer to, int64_t index, Pack values) {
+  char* bytes = address(to, index);
+  prefetch<true>(to, index, kPrefetchBytes);
+  if (to.type == Type::float32) {
+    EACH(i) write_vector(bytes, i, values.at[i]);
+  } else if (to.type == Type::bfloat16) {
+    EACH(i) write_vector(bytes, i, to_bfloat16(values.at[i]));
+  } else {
+    EACH(i) write_vector(bytes, i, to_float16(values.at[i]));
+  }
+}
+
+// Copies less than a pack, in fixed sizes that compile to a few moves. A memcpy
+// of any size would cost as much as a short row's arithmetic.
+INLINE void copy_tail(void* to, const void* from, int bytes) {
+  int done = 0;
+  UNROLL for (int size = 2 * kPackSize; size >= 2; size /= 2) {
+    if (bytes & size) {
+      __builtin_memcpy(
+          static_cast<char*>(to) + done,
+          static_cast<const char*>(from) + done,
+          size);
+      done += size;
+    }
+  }
+}
+
+// Packs in float arrays of our own. Vector by vector, since GCC copies a whole
+// struct in small pieces, which then stall the loads.
+INLINE Pack get_pack(const float* from) {
+  RETURN_EACH(Pack, read_vector<Lanes>(from, i))
+}
+
+INLINE void put_pack(float* to, Pack values) {
+  EACH(i) write_vector(to, i, values.at[i]);
+}
+
+// A row's tail goes through a whole pack on the stack. Inlined in every pass,
+// these two would double the time to compile.
+NOINLINE void
+read_tail(float* to, Pointer from, int64_t index, int end, float padding) {
+  float staged[kPackSize] = {};
+  copy_tail(staged, address(from, index), end * item_size(from));
+  const Pack values = load({staged, from.type}, 0);
+  put_pack(to, where(pack_indices() < float(end), values, padding));
+}
+
+NOINLINE void
+write_tail(Pointer to, int64_t index, int end, const float* from) {
+  float staged[kPackSize];
+  store({staged, to.type}, 0, get_pack(from));
+  copy_tail(address(to, index), staged, end * item_size(to));
+}
+
+// Packs are not aligned here, so a range always starts at element 0.
+INLINE Pack
+load_range(Pointer from, int64_t index, int, int end, float padding) {
+  float tail[kPackSize];
+  read_tail(tail, from, index, end, padding);
+  return get_pack(tail);
+}
+
+INLINE void store_range(Pointer to, int64_t index, int, int end, Pack values) {
+  float tail[kPackSize];
+  put_pack(tail, values);
+  write_tail(to, index, end, tail);
+}
+
+// Never called: the processor's own cache holds a row between passes.
+INLINE Pack
+load_cached_inputs(const Buffers& buffers, int64_t index, int, bool) {
+  return load(buffers.inputs, index);
+}
+
+// Buffers that are always float32.
+
+INLINE Pack load(float* from, int64_t index) {
+  return load({from, Type::float32}, index);
+}
+
+INLINE void store(float* to, int64_t index, Pack values) {
+  store({to, Type::float32}, index, values);
+}
+
+INLINE Pack
+load_range(float* from, int64_t index, int first, int end, float padding) {
+  return load_range({from, Type::float32}, index, first, end, padding);
+}
+
+INLINE void
+store_range(float* to, int64_t index, int first, int end, Pack values) {
+  store_range({to, Type::float32}, index, first, end, values);
+}

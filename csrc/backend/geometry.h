@@ -1,0 +1,25 @@
+// Spreads a launch over threads.
+#pragma once
+
+#include "csrc/common/interface.h"
+
+namespace mlx_losses {
+
+// Makes the Params for this shape, with long rows split into parts. The split
+// does not depend on the number of CPU threads, and so nor do the results. An
+// element-wise loss is one row that needs no reduction.
+Params split_rows(int64_t rows, int64_t classes, int columns);
+
+struct Grid {
+  int width; // In threadgroups.
+  int height;
+  int threads; // Per threadgroup.
+  int cache_bytes; // Of threadgroup memory, beside the kernel's own.
+};
+
+// Chooses a GPU's grid, and sets the GPU fields of `params`. The kernel can run
+// `thread_limit` threads per threadgroup, and its inputs have `item_size`
+// bytes.
+Grid choose_grid(Params& params, int thread_limit, int item_size);
+
+} // namespace mlx_losses

@@ -1,0 +1,42 @@
+// The text of a GPU kernel, which the device compiles at first use.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "csrc/backend/launch.h"
+
+namespace mlx_losses::gpu {
+
+// One compiled form of a kernel.
+struct Variant {
+  std::string kernel;
+  mx::Dtype input_type;
+  std::optional<mx::Dtype> target_type;
+  bool is_fast_path; // See metal/core/row.h.
+
+  // The fastest variant that can run this launch.
+  static Variant of(const Launch& launch);
+
+  // An identifier that no other variant has.
+  std::string name() const;
+
+  // A whole library, whose one kernel is `run_loss`. It takes each buffer at
+  // its own number, and then the Params.
+  std::string metal_source() const;
+
+  // The most threads of a CUDA block. The compiler fits the registers to it.
+  int cuda_thread_limit() const {
+    return is_fast_path ? 1024 : 512;
+  }
+
+  // What precedes the CUDA kernel's signature, its arguments, and its body.
+  std::string cuda_header() const;
+  static std::vector<std::string> cuda_arguments();
+  static std::string cuda_body();
+};
+
+// Every variant that a launch can ask for.
+std::vector<Variant> all_variants();
+
+} // namespace mlx_losses::gpu

@@ -1,0 +1,110 @@
+#include "csrc/mlx_internals/graph.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "mlx/primitives.h"
+
+namespace mlx_losses {
+namespace {
+
+// An unbounded search for a cycle would be quadratic in a loop of losses.
+constexpr size_t kSearchBudget = 256;
+constexpr size_t kFenceSize = 32;
+
+// Marks `start`'s nearest pending ancestors as seen, breadth first. Returns
+// false if there were more than `budget`.
+bool visit_ancestors(
+    const mx::array& start,
+    size_t budget,
+    std::unordered_set<std::uintptr_t>& seen) {
+  std::vector<const mx::array*> queue{&start};
+  for (size_t i = 0; i < queue.size(); ++i) {
+    for (const auto& input : queue[i]->inputs()) {
+      if (is_pending(input) && seen.insert(input.id()).second) {
+        queue.push_back(&input);
+      }
+    }
+    if (queue.size() > budget) {
+      return false;
+    }
+  }
+  return true;
+}
+
+} // namespace
+
+bool is_pending(const mx::array& array) {
+  return array.status() == mx::array::Status::unscheduled;
+}
+
+bool is_made_by(const mx::array& array, std::string_view primitive) {
+  return array.has_primitive() && array.primitive().name() == primitive;
+}
+
+Arrays nodes_under(Arrays results, const std::vector<Arrays>& given) {
+  std::unordered_set<std::uintptr_t> seen;
+  for (const Arrays& arrays : given) {
+    for (const mx::array& array : arrays) {
+      seen.insert(array.id());
+    }
+  }
+  Arrays nodes;
+  for (Arrays pending = std::move(results); !pending.empty();) {
+    const mx::array node = pending.back();
+    pending.pop_back();
+    if (node.has_primitive() && seen.insert(node.id()).second) {
+      pending.insert(pending.end(), node.inputs().begin(), node.inputs().end());
+      nodes.push_back(node);
+    }
+  }
+  return nodes;
+}
+
+bool depends_on(const mx::array& array, const Arrays& others) {
+  return !others.empty() &&
+      std::ranges::any_of(nodes_under({array}), [&](const mx::array& node) {
+        return std::ranges::count(others, node.id(), &mx::array::id) > 0;
+      });
+}
+
+bool can_wait_for(const mx::array& result, const mx::array& cotangent) {
+  if (!is_pending(result)) {
+    return false;
+  }
+  // The result's own ancestors cannot need it. Marking the nearest of them
+  // keeps the search out of the model.
+  std::unordered_set<std::uintptr_t> seen{cotangent.id()};
+  visit_ancestors(result, kFenceSize, seen);
+  return visit_ancestors(cotangent, kSearchBudget, seen) &&
+      !seen.contains(result.id());
+}
+
+bool is_absent(const mx::array& cotangent) {
+  if (!is_made_by(cotangent, "Full")) {
+    return false;
+  }
+  const mx::array* value = &cotangent.inputs()[0];
+  while (is_made_by(*value, "Broadcast") || is_made_by(*value, "AsType")) {
+    value = &value->inputs()[0];
+  }
+  if (value->size() != 1 || value->has_primitive() || !value->is_available()) {
+    return false;
+  }
+  const char* bytes = value->data<char>();
+  return std::all_of(
+      bytes, bytes + value->itemsize(), [](char byte) { return byte == 0; });
+}
+
+bool broadcasts_constant(const mx::array& array) {
+  if (!is_made_by(array, "Broadcast")) {
+    return false;
+  }
+  // Nothing but the graph may hold the value. The tracer's mark would not do,
+  // as an inner transform can clear it.
+  const mx::array& value = array.inputs()[0];
+  return value.ndim() == 0 && mx::issubdtype(value.dtype(), mx::floating) &&
+      !value.has_primitive() && value.is_available() && value.is_donatable();
+}
+
+} // namespace mlx_losses

@@ -1,0 +1,43 @@
+// Reads MLX's graph: the ops that will compute an array, if it is evaluated.
+#pragma once
+
+#include <string_view>
+
+#include "csrc/common/arrays.h"
+
+namespace mlx_losses {
+
+// Whether nothing has evaluated `array` yet, or has begun to.
+bool is_pending(const mx::array& array);
+
+// Whether an op of this name makes `array`. MLX exports few of their types.
+bool is_made_by(const mx::array& array, std::string_view primitive);
+
+// Lists each op's result that `results` depend on, themselves included, once.
+// The search stops at the arrays in `given`.
+Arrays nodes_under(Arrays results, const std::vector<Arrays>& given = {});
+
+// Whether `array` is one of `others`, or is computed from one.
+bool depends_on(const mx::array& array, const Arrays& others);
+
+// Whether `result` can be made to wait for `cotangent`. It cannot if it has
+// run, or if `cotangent` may need it, which would make a cycle.
+//
+// Assumes (MLX 0.32.2 to 0.32.5; test: cycles_are_seen) that an array's status
+// and inputs show all that it still needs.
+bool can_wait_for(const mx::array& result, const mx::array& cotangent);
+
+// Whether this is the zero that MLX passes for an output that nothing used.
+//
+// Assumes (MLX 0.32.2 to 0.32.5; test: unused_results_are_seen) that the zero
+// is a `Full` of an evaluated scalar.
+bool is_absent(const mx::array& cotangent);
+
+// Whether `array` broadcasts a float whose gradient no transform can ask for,
+// as it does for a Python number.
+//
+// Assumes (MLX 0.32.2 to 0.32.5; test: heads_keep_their_gradients) that a
+// transform holds a reference to each array that it differentiates.
+bool broadcasts_constant(const mx::array& array);
+
+} // namespace mlx_losses

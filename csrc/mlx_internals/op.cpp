@@ -1,0 +1,120 @@
+#include "csrc/mlx_internals/op.h"
+
+#include <unordered_set>
+
+#include "csrc/mlx_internals/graph.h"
+#include "mlx/primitives.h"
+
+namespace mlx_losses {
+namespace {
+
+std::vector<int> as_list(const mx::Shape& shape) {
+  return {shape.begin(), shape.end()};
+}
+
+std::string mode_name(mx::QuantizationMode mode) {
+  using enum mx::QuantizationMode;
+  const std::map<mx::QuantizationMode, std::string> names{
+      {Affine, "affine"}, {Mxfp4, "mxfp4"}, {Mxfp8, "mxfp8"}, {Nvfp4, "nvfp4"}};
+  return names.at(mode);
+}
+
+template <typename Primitive>
+auto state_of(const mx::Primitive& primitive) {
+  return static_cast<const Primitive&>(primitive).state();
+}
+
+} // namespace
+
+std::optional<Op> Op::of(const mx::array& array) {
+  return is_pending(array) && array.has_primitive() ? std::optional(Op(array))
+                                                    : std::nullopt;
+}
+
+std::string Op::name() const {
+  return primitive_->name();
+}
+
+mx::Stream Op::stream() const {
+  return primitive_->stream();
+}
+
+std::uintptr_t Op::identity() const {
+  return reinterpret_cast<std::uintptr_t>(primitive_.get());
+}
+
+std::map<std::string, Op::Setting> Op::settings() const {
+  const std::string op = name();
+  if (op == "Slice") {
+    const auto [start, _, step] = state_of<mx::Slice>(*primitive_);
+    return {{"start", as_list(start)}, {"step", as_list(step)}};
+  }
+  if (op == "SliceUpdate") {
+    const auto [_, start, stop, step] = state_of<mx::SliceUpdate>(*primitive_);
+    return {{"start", as_list(start)}, {"step", as_list(step)}};
+  }
+  if (op == "Transpose") {
+    return {{"axes", state_of<mx::Transpose>(*primitive_)}};
+  }
+  if (op == "Concatenate") {
+    return {{"axis", state_of<mx::Concatenate>(*primitive_)}};
+  }
+  if (op == "Gather") {
+    const auto [axes, sizes] = state_of<mx::Gather>(*primitive_);
+    return {{"axes", axes}, {"sizes", as_list(sizes)}};
+  }
+  if (op == "AddMM") {
+    const auto [alpha, beta] = state_of<mx::AddMM>(*primitive_);
+    return {{"alpha", alpha}, {"beta", beta}};
+  }
+  if (op == "QuantizedMatmul") {
+    const auto [group_size, bits, mode, transpose] =
+        state_of<mx::QuantizedMatmul>(*primitive_);
+    return {
+        {"group_size", group_size},
+        {"bits", bits},
+        {"mode", mode_name(mode)},
+        {"transpose", transpose}};
+  }
+  return {};
+}
+
+bool Op::is_row_wise() const {
+  // clang-format off
+  static const std::unordered_set<std::string> names{
+      "Abs", "Add", "ArcCos", "ArcCosh", "ArcSin", "ArcSinh", "ArcTan",
+      "ArcTan2", "ArcTanh", "AsType", "BitwiseAnd", "BitwiseInvert",
+      "BitwiseOr", "BitwiseXor", "Ceil", "Cos", "Cosh", "Divide", "Equal",
+      "Erf", "ErfInv", "Exp", "Expm1", "Floor", "Full", "Greater",
+      "GreaterEqual", "Less", "LessEqual", "Log", "Log10", "Log1p", "Log2",
+      "LogAddExp", "LogicalAnd", "LogicalNot", "LogicalOr", "LogSumExp",
+      "Maximum", "Minimum", "Multiply", "Negative", "NotEqual", "Power",
+      "Remainder", "Round", "Rsqrt", "Select", "Sigmoid", "Sign", "Sin", "Sinh",
+      "Softmax", "Sqrt", "Square", "Subtract", "Tan", "Tanh"};
+  // clang-format on
+  return names.contains(name());
+}
+
+bool Op::is_reshape() const {
+  static const std::unordered_set<std::string> names{
+      "Contiguous", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Unflatten"};
+  return names.contains(name());
+}
+
+bool Op::is_compiled() const {
+  return name().starts_with("Compiled");
+}
+
+bool Op::may_be_argument() const {
+  return name() == "Copy";
+}
+
+mx::array Op::apply(Arrays inputs, const std::vector<int>& shape) const {
+  return mx::array(
+      mx::Shape(shape.begin(), shape.end()),
+      dtype_,
+      primitive_,
+      std::move(inputs));
+}
+
+} // namespace mlx_losses

@@ -1,0 +1,42 @@
+// Arithmetic that float32 gets wrong when it is written the obvious way. A
+// `Value` is a float, Lanes or a Pack.
+
+static constant constexpr float kLog2E = 1.44269504f;
+
+// The lowest finite float.
+INLINE float lowest() {
+  return -3.40282347e38f;
+}
+
+// Returns weight * value, but 0 for a weight of 0 even if the value is
+// infinite or NaN. So a class without probability never counts.
+template <typename Value>
+INLINE Value weigh(Value weight, Value value) {
+  return where(weight == 0.0f, weight, weight * value);
+}
+
+// Returns log(top / bottom), given top - bottom too. It keeps its relative
+// accuracy as top nears bottom, where a difference of logarithms is noise.
+template <typename Value>
+INLINE Value log_quotient(Value top, Value bottom, Value difference) {
+  const auto close = abs(difference) < bottom * 0.5f;
+  const Value quotient = where(close, difference, top) / bottom;
+  const Value ratio = where(close, quotient + 1.0f, quotient);
+  return log(ratio) + where(close, quotient - (ratio - 1.0f), 0.0f);
+}
+
+// Returns log((a + offset) / (b + offset)).
+INLINE Pack log_ratio(Pack a, Pack b, float offset) {
+  Pack result = log_quotient(a + offset, b + offset, a - b);
+  // The ratio can leave float32's range while its logarithm does not.
+  const Mask extreme = 87.0f < abs(result);
+  if (any(extreme)) {
+    result = where(extreme, log(a + offset) - log(b + offset), result);
+  }
+  return result;
+}
+
+// Clips a divergence, which rounding can leave just below 0. NaN stays.
+INLINE float at_least_zero(float loss) {
+  return loss < 0.0f ? 0.0f : loss;
+}

@@ -1,0 +1,15 @@
+// What the losses are written with. A back end first defines its Lanes, Team,
+// loads and stores, and includes pack.h. A file may use those above it.
+
+// clang-format off
+#include "arithmetic.h"
+#include "scaling.h"
+#include "cursor.h"
+#include "reducers.h"
+#include "softmax.h"
+#include "softmax_vjp.h"
+#include "softmax_pair.h"
+#include "label.h"
+#include "split_row.h"
+#include "row.h"
+// clang-format on

@@ -1,0 +1,53 @@
+// The softmaxes of two rows of logits, for a divergence. The targets' softmax
+// is p, and the inputs' is q.
+
+// One pack of classes under both.
+struct PairPack {
+  SoftmaxPack inputs;
+  SoftmaxPack targets;
+  Pack q;
+  Pack p;
+  Pack log_ratio; // log p - log q
+  Pack excess; // q - p
+};
+
+template <typename Row>
+struct SoftmaxPair {
+  typename Row::RowSoftmax of_inputs;
+  typename Row::RowSoftmax of_targets;
+  // Exactly 1 for equal scales, so that equal logits give exact zeros.
+  float scale_ratio;
+  float log_ratio_of_sums;
+
+  INLINE PairPack at(thread Row& row, Cursor cursor) const thread {
+    const SoftmaxPack x = of_inputs.at(cursor, row.inputs(cursor));
+    const SoftmaxPack t = of_targets.at(cursor, row.targets(cursor));
+    const Pack q = of_inputs.probs(x);
+    const Pack p = of_targets.probs(t);
+    const Pack r =
+        (t.offset - x.offset * scale_ratio) * of_targets.scaling.scale +
+        log_ratio_of_sums;
+    // Where q - p would cancel, take it from the series of p * expm1(-r).
+    const Pack series = ((r * (1.0f / 24) - 1.0f / 6) * r + 0.5f) * r - 1.0f;
+    const Pack excess = where(abs(r) < 1.0f / 16, p * r * series, q - p);
+    return PairPack{x, t, q, p, r, excess};
+  }
+};
+
+// Finds both softmaxes, in the row's first pass.
+template <typename Row>
+INLINE SoftmaxPair<Row> find_softmaxes(thread Row& row) {
+  auto of_inputs = row.softmax_reducer(kInputs);
+  auto of_targets = row.softmax_reducer(kTargets);
+  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+    of_inputs.add(cursor, row.inputs(cursor));
+    of_targets.add(cursor, row.targets(cursor));
+  }
+  const auto q = row.softmax(of_inputs);
+  const auto p = row.softmax(of_targets);
+  return SoftmaxPair<Row>{
+      q,
+      p,
+      q.scaling.scale / p.scaling.scale,
+      log_quotient(q.sum(), p.sum(), q.sum_without_max - p.sum_without_max)};
+}

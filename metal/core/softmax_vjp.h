@@ -1,0 +1,57 @@
+// The backward pass of a log-softmax. From g, a gradient by log-probabilities,
+// it gives g - p * sum(g), the gradient by scores.
+//
+// For a class with p close to 1 that difference would cancel, so the sum keeps
+// that class's term apart.
+struct SoftmaxVjp {
+  float confident;
+  float others;
+
+  INLINE float sum() const thread {
+    return confident + others;
+  }
+
+  // Returns the gradient by one pack of logits.
+  INLINE Pack to_logits(
+      Softmax softmax,
+      SoftmaxPack classes,
+      Pack g,
+      float cotangent) const thread {
+    const Pack by_scores = where(
+        softmax.is_confident(classes),
+        (confident * softmax.sum_without_max - others) / softmax.sum(),
+        g - weigh(softmax.probs(classes), filled(sum())));
+    return softmax.scaling.softcap_vjp(
+        by_scores * (cotangent * softmax.scaling.grad_scale()),
+        classes.cap_derivative);
+  }
+};
+
+// Adds up g, in the pass before the one that writes the gradient.
+struct SoftmaxVjpReducer {
+  using Result = SoftmaxVjp;
+
+  Sum confident;
+  Sum others;
+
+  INLINE void add(Softmax softmax, SoftmaxPack classes, Pack g) thread {
+    const Mask is_confident = softmax.is_confident(classes);
+    if (any(is_confident)) {
+      confident.add(where(is_confident, g, 0.0f));
+      g = where(is_confident, 0.0f, g);
+    }
+    others.add(g);
+  }
+
+  INLINE SoftmaxVjp join(thread Team& team) const thread {
+    const float first = confident.join(team);
+    return SoftmaxVjp{first, others.join(team)};
+  }
+
+  template <typename Parts>
+  INLINE SoftmaxVjp
+  join_parts(thread Parts& parts, SoftmaxVjp own) const thread {
+    const float first = confident.join_parts(parts, own.confident);
+    return SoftmaxVjp{first, others.join_parts(parts, own.others)};
+  }
+};

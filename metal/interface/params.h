@@ -1,0 +1,53 @@
+// The scalars of one launch. The host and the kernels compile this same text,
+// so both sides agree on its layout.
+struct Params {
+  int64_t rows;
+  int64_t classes;
+  int32_t columns; // Results for each row.
+  int32_t bound_buffers; // Bit n is set if the launch has buffer n.
+
+  // A long row is split into parts, and each part goes to one team of threads.
+  int32_t parts;
+  int32_t part_length;
+  // Teams cannot wait for each other, so a split row takes one launch, called a
+  // stage, for each pass.
+  int32_t stage;
+  int32_t stages;
+
+  // GPU only.
+  int32_t team_size;
+  int32_t teams_per_group;
+  int32_t grid_width;
+  int32_t cached_classes; // Inputs that stay in threadgroup memory.
+  int32_t aligned; // Every operand starts on a 16-byte boundary.
+
+  // One of the `Gradient` values each.
+  int32_t inputs_grad;
+  int32_t targets_grad;
+
+  // One of the `Space` values each.
+  int32_t inputs_space;
+  int32_t targets_space;
+
+  // core/scaling.h explains these.
+  float inputs_scale;
+  float inputs_tanh_scale;
+  float targets_scale;
+  float targets_tanh_scale;
+  int32_t inputs_cap_infinity; // Whether the softcap bounds -inf too.
+  int32_t targets_cap_infinity;
+
+#define OPTION_FIELD(name, default_value) float name;
+  FOR_EACH_OPTION(OPTION_FIELD)
+#undef OPTION_FIELD
+};
+
+enum Gradient { kNoGradient, kNewBuffer, kInPlace };
+
+enum Limits {
+  // What a loss may use of a split row: passes, and floats between the stages.
+  kMaxPasses = 3,
+  kMaxPartials = 8,
+  // Threadgroup memory for reductions: two rounds of one float per simdgroup.
+  kScratchFloats = 64,
+};

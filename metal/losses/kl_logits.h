@@ -1,0 +1,47 @@
+// KL(p || q), where p is the softmax of the targets and q that of the inputs.
+template <typename Row>
+INLINE void kl_logits(thread Row& row) {
+  const bool counted = row.apply_mask();
+  const SoftmaxPair<Row> pair = find_softmaxes(row);
+  const Scaling scaling = row.scaling_of(kInputs);
+  const float cotangent = row.cotangent();
+  const float factor = cotangent * scaling.grad_scale();
+
+  // The targets' gradient needs the finished sum, and so a third pass.
+  const bool has_third_pass = row.params->targets_grad;
+
+  // Each term also takes its q - p. Those add up to 0, but with them no term is
+  // negative, and the rounding errors of the two softmaxes cancel.
+  Sum sum;
+  SoftmaxVjpReducer vjp_sums;
+  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+    const PairPack c = pair.at(row, cursor);
+    const Pack terms = weigh(c.p, c.log_ratio);
+    sum.add(terms + c.excess);
+    if (has_third_pass) {
+      vjp_sums.add(pair.of_targets, c.targets, terms);
+    } else if (row.params->inputs_grad) {
+      row.set_inputs_grad(
+          cursor,
+          scaling.softcap_vjp(c.excess * factor, c.inputs.cap_derivative));
+    }
+  }
+  const float loss = at_least_zero(row.reduce(sum));
+  row.set_result(counted ? loss : 0.0f);
+  if (!has_third_pass) {
+    return;
+  }
+
+  const SoftmaxVjp vjp = row.reduce(vjp_sums);
+  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+    const PairPack c = pair.at(row, cursor);
+    const Pack terms = weigh(c.p, c.log_ratio);
+    row.set_targets_grad(
+        cursor, vjp.to_logits(pair.of_targets, c.targets, terms, cotangent));
+    if (row.params->inputs_grad) {
+      row.set_inputs_grad(
+          cursor,
+          scaling.softcap_vjp(c.excess * factor, c.inputs.cap_derivative));
+    }
+  }
+}

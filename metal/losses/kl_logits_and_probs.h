@@ -1,0 +1,56 @@
+// KL as in kl_probs.h, where either the inputs or the targets are logits. They
+// become log-probabilities as they are read.
+template <typename Row>
+INLINE void kl_logits_and_probs(thread Row& row) {
+  const bool counted = row.apply_mask();
+  const bool of_inputs = row.params->inputs_space == kLogits;
+  auto reducer = row.softmax_reducer(of_inputs ? kInputs : kTargets);
+  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+    reducer.add(cursor, of_inputs ? row.inputs(cursor) : row.targets(cursor));
+  }
+  const auto softmax = row.softmax(reducer);
+  const float log_sum = softmax.log_sum();
+  const float cotangent = row.cotangent();
+
+  // Two passes over the same terms: for the sums, then for the gradients.
+  Sum sum;
+  SoftmaxVjpReducer vjp_sums;
+  SoftmaxVjp vjp{0.0f, 0.0f};
+  for (int round = 0; round < 2; ++round) {
+    const bool needed = round == 0 || row.wants_grad();
+    for (Cursor cursor = row.pass(needed); cursor.more(); cursor.next()) {
+      const Pack x = row.inputs(cursor);
+      const Pack t = padded_targets(row, cursor);
+      const SoftmaxPack classes = softmax.at(cursor, either(of_inputs, x, t));
+      const Pack logs = classes.offset * softmax.scaling.scale - log_sum;
+      const KlTerms terms = kl_terms(
+          either(of_inputs, logs, x), either(of_inputs, t, logs), row.params);
+      // The gradient by log p also has a term p, which a softmax's vjp cancels.
+      const Pack by_logs = either(of_inputs, -terms.p, terms.value());
+      if (round == 0) {
+        sum.add(terms.value());
+        vjp_sums.add(softmax, classes, by_logs);
+        continue;
+      }
+      Pack by_input = vjp.to_logits(softmax, classes, by_logs, cotangent);
+      Pack by_target = by_input;
+      if (of_inputs) {
+        by_target = terms.by_target() * cotangent;
+      } else {
+        by_input = terms.by_input() * cotangent;
+      }
+      if (row.params->inputs_grad) {
+        row.set_inputs_grad(cursor, by_input);
+      }
+      if (row.params->targets_grad) {
+        row.set_targets_grad(cursor, by_target);
+      }
+    }
+    if (round == 0) {
+      // Logits without a softmax give NaN, even beside targets that are all 0.
+      const float loss = row.reduce(sum) + (log_sum - log_sum);
+      row.set_result(counted ? loss : 0.0f);
+      vjp = row.reduce(vjp_sums);
+    }
+  }
+}

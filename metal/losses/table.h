@@ -1,0 +1,70 @@
+// The table of losses. Each back end's kernels, the primitive's checks of its
+// operands, `python -m mlx_losses check` and the tests of the back ends are all
+// made from it. A row gives:
+//
+// - The name of the loss, of its kernel here, and of its formula in
+//   csrc/reference/.
+// - What the CPU compiles: BOTH_PATHS where the fast path is worth its build
+//   time, or else GENERAL_PATH. A GPU has both paths of every kernel. With
+//   NO_KERNEL, every back end runs the reference formula.
+// - The operands that it needs, and those that it may be given, from
+//   interface/buffers.h.
+// - How many results it has for each row, or kElementwise for one per class.
+// clang-format off
+#define FOR_EACH_LOSS(X)                                                       \
+  X(cross_entropy, BOTH_PATHS,                                                 \
+    {kInputs, kLabels},  {kClassWeights}, 1)                                   \
+  X(cross_entropy_shard, GENERAL_PATH,                                         \
+    {kInputs, kLabels},  {kClassWeights}, kShardColumns)                       \
+  X(soft_cross_entropy, GENERAL_PATH,                                          \
+    {kInputs, kTargets}, {kClassWeights}, 1)                                   \
+  X(token_stats, BOTH_PATHS,                                                   \
+    {kInputs, kLabels},  {},              kStatColumns)                        \
+  X(kl_probs, GENERAL_PATH,                                                    \
+    {kInputs, kTargets}, {kMask},         1)                                   \
+  X(kl_probs_elementwise, GENERAL_PATH,                                        \
+    {kInputs, kTargets}, {},              kElementwise)                        \
+  X(kl_logits_and_probs, BOTH_PATHS,                                           \
+    {kInputs, kTargets}, {kMask},         1)                                   \
+  X(kl_logits, BOTH_PATHS,                                                     \
+    {kInputs, kTargets}, {kMask},         1)                                   \
+  X(js_logits, BOTH_PATHS,                                                     \
+    {kInputs, kTargets}, {kMask},         1)                                   \
+  X(js_probs, NO_KERNEL,                                                       \
+    {kInputs, kTargets}, {kMask},         1)                                   \
+  X(kl_logits_and_probs_elementwise, NO_KERNEL,                                \
+    {kInputs, kTargets}, {},              kElementwise)                        \
+  X(kl_logits_elementwise, NO_KERNEL,                                          \
+    {kInputs, kTargets}, {},              kElementwise)                        \
+  X(js_logits_elementwise, NO_KERNEL,                                          \
+    {kInputs, kTargets}, {},              kElementwise)                        \
+  X(js_probs_elementwise, NO_KERNEL,                                           \
+    {kInputs, kTargets}, {},              kElementwise)
+// clang-format on
+
+enum { kElementwise = 0 };
+
+enum Stat { kLogProb, kEntropy, kLogSumExp, kPrediction, kStatColumns };
+
+enum ShardColumn {
+  kShardLoss, // Under the shard's own softmax.
+  kShardLogSum, // Its logsumexp, less its largest score.
+  kShardMax, // Its largest capped logit. This has no gradient,
+  kShardMass, // and nor has the target's mass in this shard.
+  kShardColumns,
+};
+
+// The kernels, for a back end that is compiling them. A file may use those
+// above it.
+#ifdef LOSS_FAST_PATH
+// clang-format off
+#include "cross_entropy.h"
+#include "cross_entropy_shard.h"
+#include "soft_cross_entropy.h"
+#include "token_stats.h"
+#include "kl_probs.h"
+#include "kl_logits_and_probs.h"
+#include "kl_logits.h"
+#include "js_logits.h"
+// clang-format on
+#endif

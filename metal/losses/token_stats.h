@@ -1,0 +1,56 @@
+// A row's log-probability of its label, entropy, log-sum-exp and arg-max, from
+// one pass. A second gives the gradient for the cotangents of the first three.
+template <typename Row>
+INLINE void token_stats(thread Row& row) {
+  Label label = row.label();
+  const Scaling scaling = row.scaling_of(kInputs);
+
+  auto reducer = row.weighted_softmax_reducer(kInputs);
+  ArgMax best;
+  for (Cursor cursor = row.pass(label.counted); cursor.more(); cursor.next()) {
+    const Pack logits = row.inputs(cursor);
+    label.pick(cursor, reducer.add(cursor, logits));
+    best.add(logits, row.class_indices(cursor));
+  }
+  const auto softmax = row.softmax(reducer);
+  const float label_offset = row.reduce(label.picked) - softmax.row_max;
+  const float mean_offset = softmax.weighted_sum / softmax.sum();
+  const float prediction = row.reduce(best).index;
+
+  const float log_sum = softmax.log_sum();
+  const float stats[kStatColumns] = {
+      (scaling.scale * label_offset - log_sum) * label.weight,
+      log_sum - scaling.scale * mean_offset,
+      softmax.logsumexp(),
+      log_sum == log_sum ? prediction : -1.0f};
+  UNROLL for (int stat = 0; stat < kStatColumns; ++stat) {
+    const float ignored = stat == kPrediction ? -1.0f : 0.0f;
+    row.set_result(label.counted ? stats[stat] : ignored, stat);
+  }
+
+  // By scores, the gradients are one_hot - q, q * (mean score - score), and q.
+  const float by_log_prob = row.cotangent(kLogProb);
+  const float by_offset = row.cotangent(kEntropy) * scaling.scale;
+  const float by_logsumexp = row.cotangent(kLogSumExp);
+  const float factor = scaling.grad_scale() * label.weight / softmax.sum();
+  const float label_exp = scaling.exp_of(label_offset);
+  const float label_q_factor =
+      by_logsumexp + by_offset * (mean_offset - label_offset);
+  const float label_grad = factor *
+      (weigh(label_exp, label_q_factor) +
+       by_log_prob * softmax.complement(label_exp) * softmax.sum());
+
+  const bool needed = row.wants_grad();
+  for (Cursor cursor = row.pass(needed); cursor.more(); cursor.next()) {
+    if (!label.counted) {
+      row.set_inputs_grad(cursor, filled(0.0f));
+      continue;
+    }
+    const SoftmaxPack q = softmax.at(cursor, row.inputs(cursor));
+    const Pack q_factor =
+        (mean_offset - q.offset) * by_offset + (by_logsumexp - by_log_prob);
+    const Pack grad =
+        label.put(cursor, weigh(q.exps, q_factor) * factor, label_grad);
+    row.set_inputs_grad(cursor, scaling.softcap_vjp(grad, q.cap_derivative));
+  }
+}

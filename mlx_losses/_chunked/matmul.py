@@ -1,0 +1,133 @@
+"""Runs one of a head's matmuls on a chunk of tokens, forward and backward, as the plan says."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from .. import _core
+from .._lazy.nodes import Matmul, Node, Shared, set_columns
+from .plan import MatmulPlan
+from .sequencer import Sequencer
+from .sums import Sums
+
+
+@dataclass(frozen=True)
+class MatmulRunner:
+    matmul: Matmul
+    plan: MatmulPlan
+    arrays: dict[Node, mx.array]  # The value of each operand in this pass.
+    sequencer: Sequencer
+
+    @property
+    def supports_vmap(self) -> bool:
+        return self.plan.converts or not self.matmul.quantization
+
+    def forward(self, hidden: mx.array) -> mx.array:
+        """Maps hidden states of shape (rows, D) to logits of shape (rows, width)."""
+        bias = self.arrays[self.matmul.bias] if self.matmul.bias else None
+        if self.matmul.quantization and not self.plan.converts:
+            logits = mx.quantized_matmul(hidden, self._weight, **self._keywords())
+            return logits if bias is None else logits + bias
+        hidden = _mapped_with(bias, hidden)
+        if not self.plan.converts:
+            weight = self._weight.T
+            return hidden @ weight if bias is None else mx.addmm(bias, hidden, weight)
+        rows, dtype = hidden.astype(mx.float32), self.matmul.dtype
+        logits = self.sequencer.zeros((len(hidden), self.matmul.width), dtype)
+        for tile in self.plan.tiles:
+            weight = self._in_float32(tile).T
+            part = rows @ weight if bias is None else mx.addmm(bias[tile], rows, weight)
+            logits = set_columns(tile, logits, part.astype(dtype))
+            self.sequencer.done(logits)
+        return logits
+
+    def backward(
+        self, hidden: mx.array, gradient: mx.array, wants_hidden: bool, sums: Sums
+    ) -> mx.array | None:
+        """Maps the logits' gradient to the hidden states', and adds the operands' to `sums`."""
+        trained = [operand for operand in self.matmul.operands if operand in sums.trained]
+        by_hidden = self._transposed(gradient) if wants_hidden and not self.plan.converts else None
+        if self.plan.backward_by_tiles:
+            self.sequencer.done(gradient, by_hidden)
+            by_hidden = self._by_tiles(hidden, gradient, by_hidden, wants_hidden, trained, sums)
+        else:
+            for operand in trained:
+                if operand is self.matmul.bias:
+                    sums.add(operand, gradient.sum(0))
+                else:
+                    sums.add_product(operand, gradient.T, hidden)
+        return None if by_hidden is None else by_hidden.astype(hidden.dtype)
+
+    def _by_tiles(
+        self,
+        hidden: mx.array,
+        gradient: mx.array,
+        by_hidden: mx.array | None,
+        wants_hidden: bool,
+        trained: list[Shared],
+        sums: Sums,
+    ) -> mx.array | None:
+        """Adds to `sums` a tile at a time. While it converts, it also sums up `by_hidden`."""
+        dtype = mx.float32 if self.plan.converts else self.matmul.dtype
+        rows = hidden.astype(dtype)
+        for tile in self.plan.tiles:
+            part = self.sequencer.after(gradient)[:, tile].astype(dtype)
+            if wants_hidden and self.plan.converts:
+                weight = self._in_float32(tile)
+                by_hidden = (
+                    part @ weight if by_hidden is None else mx.addmm(by_hidden, part, weight)
+                )
+            by_weight = part.T @ rows
+            for operand in trained:
+                term = part.sum(0) if operand is self.matmul.bias else by_weight
+                if operand in self.matmul.quantization_arrays:
+                    term = self._dequantize_vjp(operand, tile, by_weight)
+                sums.add_to_tile(operand, tile, term, self.sequencer)
+            self.sequencer.done(by_hidden, *sums.totals.values())
+        return by_hidden
+
+    def _dequantize_vjp(self, operand: Shared, tile: slice, by_weight: mx.array) -> mx.array:
+        """Maps the gradient of a dequantized tile to that of its scales or of its offsets."""
+        quantization = self.matmul.quantization or {}
+        groups = by_weight.reshape(len(by_weight), -1, quantization["group_size"])
+        if operand is self.matmul.quantization_arrays[0]:
+            ones, packed = mx.ones(groups.shape[:2], groups.dtype), self._weight_tile(tile)
+            codes = mx.dequantize(packed, ones, mx.zeros_like(ones), **quantization)
+            groups = groups * codes.reshape(groups.shape)
+        return groups.sum(-1)
+
+    def _transposed(self, gradient: mx.array) -> mx.array:
+        if not self.matmul.quantization:
+            return gradient @ self._weight
+        return mx.quantized_matmul(gradient, self._weight, transpose=False, **self._keywords())
+
+    def _in_float32(self, tile: slice) -> mx.array:
+        weight = self._weight_tile(tile)
+        if not self.matmul.quantization:
+            return weight.astype(mx.float32)
+        keywords = self._keywords()
+        for name in keywords.keys() & {"scales", "biases"}:
+            part = keywords[name][tile]
+            keywords[name] = part if part.dtype == mx.uint8 else part.astype(mx.float32)
+        return mx.dequantize(weight, dtype=mx.float32, **keywords)
+
+    def _keywords(self) -> dict[str, Any]:
+        """Returns what MLX's quantized ops take beside the packed weight."""
+        arrays = (self.arrays[operand] for operand in self.matmul.quantization_arrays)
+        named = dict(zip(("scales", "biases"), arrays, strict=False))
+        return {**named, **(self.matmul.quantization or {})}
+
+    @property
+    def _weight(self) -> mx.array:
+        return self.arrays[self.matmul.weight]
+
+    def _weight_tile(self, tile: slice) -> mx.array:
+        return self.sequencer.after(self._weight)[tile]
+
+
+def _mapped_with(bias: mx.array | None, rows: mx.array) -> mx.array:
+    """Makes `rows` depend on the bias, since `vmap` cannot map `addmm` over the bias alone."""
+    if bias is None or not _core.is_traced(bias):
+        return rows
+    return mx.where(True, rows, mx.stop_gradient(bias)[:1].astype(rows.dtype))

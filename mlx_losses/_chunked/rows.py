@@ -1,0 +1,50 @@
+"""The way into this package: runs a loss whole on arrays, and in chunks on lazy logits."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from .._arguments.call import Call
+from .._arguments.hints import Hints
+from .._lazy.logits import Logits, LogitsGraph, as_array
+from .._lazy.nodes import PerToken, Shared
+from .driver import Arrays, Driver, RowLoss
+from .selection import Selection
+
+
+def map_rows(
+    call: Call,
+    row_loss: RowLoss,
+    logits: Sequence[Logits],
+    labels: mx.array | None,
+    shared: mx.array | None = None,
+) -> Arrays:
+    """Returns `row_loss(*logits, labels, shared)`, leaving out the arguments that are None.
+
+    The logits have one shape, and only they get gradients. `labels` has one value per row, and
+    `row_loss` must give zeros where that is negative. Every row uses all of `shared`.
+    """
+    per_token, for_all = ([] if x is None else [x] for x in (labels, shared))
+    graphs = [x for x in logits if isinstance(x, LogitsGraph)]
+    if not graphs:
+        return row_loss(*logits, *per_token, *for_all)
+    hints, shape = Hints.smallest([graph.hints for graph in graphs]), logits[0].shape
+    tokens = math.prod(shape[:-1])
+    with mx.stream(call.stream):
+        if any(graph.is_chunked for graph in graphs):
+            roots = [LogitsGraph.of(call, x, shape).root for x in logits]
+            roots += [PerToken(x.flatten()) for x in per_token]
+            roots += [Shared(mx.stop_gradient(x)) for x in for_all]
+            counted = None if labels is None else mx.stop_gradient(labels.flatten() >= 0)
+            bound = None if call.use_reference else hints.max_counted
+            selection = Selection.of(tokens, counted, bound)
+            results = Driver(call, row_loss, roots, selection, hints.chunk_size).run()
+            results = [result.reshape(shape[:-1]) for result in results]
+        else:
+            results = row_loss(*map(as_array, logits), *per_token, *for_all)
+        if hints.max_counted is None or hints.max_counted >= tokens:
+            return results
+        count = mx.array(tokens) if labels is None else mx.stop_gradient((labels >= 0).sum())
+        # As a factor, NaN reaches the gradients too.
+        return [result * mx.where(count > hints.max_counted, mx.nan, 1) for result in results]

@@ -1,0 +1,67 @@
+"""Gathers the tokens that count, so that the ignored ones reach no matmul."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .. import _core
+from .._arguments.call import is_float
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Packs the rows of the counted tokens, in their order, into `size` slots.
+
+    Under `mx.compile` their number is unknown. `size` is then a bound, and some slots are spare.
+    """
+
+    tokens: int
+    size: int
+    # Empty if every token is its own slot. Otherwise: whether each token counts, the token in each
+    # slot, the slot of each token, and, if slots may be spare, whether each is in use. They are a
+    # list so that they can be operands of a pass.
+    arrays: list[mx.array]
+
+    @staticmethod
+    def of(tokens: int, counted: mx.array | None, max_counted: int | None) -> "Selection":
+        if counted is None:
+            return Selection(tokens, tokens, [])
+        is_exact = _core.evaluate_early(counted)
+        if is_exact:
+            size = int(counted.sum())
+            if size in (0, tokens):
+                return Selection(tokens, size, [])
+        else:
+            size = tokens if max_counted is None else max(min(max_counted, tokens), 1)
+        numbers = mx.arange(tokens)
+        order = mx.argsort(mx.where(counted, numbers, tokens + numbers))[:size]
+        slots = mx.clip(mx.cumsum(counted.astype(mx.int32)) - 1, 0, size - 1)
+        if is_exact:
+            return Selection(tokens, size, [counted, order, slots])
+        # A spare slot repeats a token that counts. An ignored token's row may hold NaN, and a row
+        # of zeros could make one, as a temperature of 0 would.
+        in_use = numbers[:size] < counted.sum()
+        return Selection(tokens, size, [counted, mx.where(in_use, order, order[0]), slots, in_use])
+
+    def gather(self, x: mx.array, chunk: slice) -> mx.array:
+        """Returns the rows of `x` that lie in these slots."""
+        if not self.arrays:
+            return x[chunk]
+        _, order, _, *in_use = self.arrays
+        rows = x[order[chunk]]
+        # Where no token counts, there is none to repeat.
+        return mx.where(in_use[0][0], rows, mx.array(is_float(x), x.dtype)) if in_use else rows
+
+    def gather_cotangent(self, x: mx.array) -> mx.array:
+        """Returns the cotangent of every slot, which is 0 for a spare one."""
+        if not self.arrays:
+            return x
+        _, order, _, *in_use = self.arrays
+        return mx.where(in_use[0], x[order], 0) if in_use else x[order]
+
+    def scatter(self, x: mx.array) -> mx.array:
+        """Maps a row for each slot to a row for each token, with zeros for the ignored ones."""
+        if not self.arrays:
+            return x
+        counted, _, slots, *_ = self.arrays
+        return mx.where(counted.reshape(-1, *[1] * (x.ndim - 1)), x[slots], 0)

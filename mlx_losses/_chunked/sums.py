@@ -1,0 +1,40 @@
+"""The gradients of the arrays that all tokens share, as running sums over the chunks."""
+
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from .._lazy.nodes import Shared
+from .sequencer import Sequencer
+
+
+@dataclass
+class Sums:
+    trained: list[Shared]
+    in_float32: bool  # Even for an operand in half precision.
+    totals: dict[Shared, mx.array] = field(default_factory=dict)
+
+    def add(self, operand: Shared, gradient: mx.array) -> None:
+        gradient = gradient.astype(self._type_for(operand))
+        so_far = self.totals.get(operand)
+        self.totals[operand] = gradient if so_far is None else so_far + gradient
+
+    def add_product(self, operand: Shared, left: mx.array, right: mx.array) -> None:
+        """Adds `left @ right`, in their type. The CPU's matmul adds straight into the sum."""
+        so_far = self.totals.get(operand)
+        self.totals[operand] = left @ right if so_far is None else mx.addmm(so_far, left, right)
+
+    def add_to_tile(
+        self, operand: Shared, tile: slice, gradient: mx.array, sequencer: Sequencer
+    ) -> None:
+        dtype = self._type_for(operand)
+        if operand not in self.totals:
+            self.totals[operand] = sequencer.zeros(operand.array.shape, dtype)
+        self.totals[operand] = self.totals[operand].at[tile].add(gradient.astype(dtype))
+
+    def result(self, operand: Shared) -> mx.array:
+        return self.totals[operand].astype(operand.array.dtype)
+
+    def _type_for(self, operand: Shared) -> mx.Dtype:
+        array = operand.array
+        return mx.float32 if self.in_float32 and array.itemsize < 4 else array.dtype

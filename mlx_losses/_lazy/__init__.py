@@ -1,0 +1,1 @@
+"""Reads a model's head from logits that MLX has not evaluated yet."""

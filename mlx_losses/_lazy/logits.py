@@ -1,0 +1,151 @@
+"""Lazy logits: the public object, and what the losses find in it."""
+
+import warnings
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import mlx.core as mx
+
+from .._arguments.call import Call
+from .._arguments.hints import Hints
+from .._arguments.scaling import Scaling
+from . import reader
+from .nodes import Node
+from .rewrite import broadcast, split_scaling
+
+
+@dataclass(frozen=True)
+class LogitsGraph:
+    """Logits, and a graph that computes them for any chunk of the tokens."""
+
+    whole: mx.array
+    root: Node  # Without a head, it only cuts rows from `whole`.
+    hints: Hints
+    is_chunked: bool = False
+    obstacle: str | None = None  # Why no head could be read.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole.shape
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.whole.dtype
+
+    @staticmethod
+    def read(call: Call, logits: mx.array, hints: Hints) -> "LogitsGraph":
+        """Reads the head of `logits`, or else notes the obstacle."""
+        if logits.size == 0:  # Before 0.32.5, MLX crashes on some empty matmuls.
+            return LogitsGraph.of(call, mx.zeros(logits.shape, logits.dtype), logits.shape)
+        logits = copy(logits)  # The caller may assign to theirs.
+        try:
+            return LogitsGraph(logits, reader.read_head(logits), hints, is_chunked=True)
+        except reader.NoHead as reason:
+            whole = LogitsGraph.of(call, logits, logits.shape)
+            return replace(whole, hints=hints, obstacle=str(reason))
+
+    @staticmethod
+    def of(call: Call, x: "Logits", shape: tuple[int, ...]) -> "LogitsGraph":
+        """Wraps an array, broadcast to `shape`, in a graph without a head."""
+        if isinstance(x, LogitsGraph):
+            return x
+        with mx.stream(call.stream):
+            whole = x if x.shape == shape else mx.broadcast_to(x, shape)
+            return LogitsGraph(whole, broadcast(x, shape), Hints())
+
+    def warn_if_whole(self, call: Call, name: str, stacklevel: int) -> None:
+        """Warns if no head was read. `stacklevel` is as the caller would give `warnings.warn`."""
+        if self.obstacle:
+            warnings.warn(
+                f"[{call.function}] No head can be read from {name}: {self.obstacle}. The loss "
+                "will take whole logits, which is right but needs more memory.",
+                stacklevel=stacklevel + 1,
+            )
+
+
+Logits: TypeAlias = mx.array | LogitsGraph
+
+
+class LazyLogits:
+    """What `lazy` returns. It is no array: pass it to a loss in the place of the logits."""
+
+    def __init__(self, graph: LogitsGraph) -> None:
+        self._graph = graph
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._graph.shape
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self._graph.dtype
+
+    @property
+    def is_chunked(self) -> bool:
+        """False if no head could be read, so that a loss takes the whole logits."""
+        return self._graph.is_chunked
+
+    def __repr__(self) -> str:
+        return f"LazyLogits(shape={self.shape}, dtype={self.dtype}, is_chunked={self.is_chunked})"
+
+
+def lazy(
+    logits: mx.array, *, chunk_size: int | None = None, max_counted: int | None = None
+) -> LazyLogits:
+    """Has a loss compute these logits a chunk of tokens at a time, and never hold them all.
+
+    The loss and every gradient are those of the same call on `logits`. The head, from the last
+    matmul on, is read from the ops that MLX has recorded. If that fails, this warns, and the loss
+    takes the whole logits. Rows that the loss ignores reach no matmul.
+
+    Args:
+        logits: An array that has not been evaluated, with the classes along its last axis. Slice
+            and scale it first, and call this last.
+        chunk_size: How many tokens' logits to hold at a time. The default suits the device.
+        max_counted: A promise that at most this many rows are not ignored. Under `mx.compile` and
+            `mx.vmap` a loss cannot count them, and needs this to skip the others. If more count,
+            every result is NaN.
+    """
+    call = Call("lazy", mx.Device(mx.cpu) if _is_double(logits) else None)
+    hints = Hints.read(call, chunk_size, max_counted)
+    if call.array("logits", logits).ndim == 0:
+        raise call.error("logits must have shape (..., classes), not ().")
+    graph = LogitsGraph.read(call, call.floats("logits", logits), hints)
+    graph.warn_if_whole(call, "the logits", stacklevel=2)
+    return LazyLogits(graph)
+
+
+def _is_double(x: object) -> bool:
+    return isinstance(x, mx.array) and x.dtype == mx.float64
+
+
+def read_logits(call: Call, name: str, given: object) -> Logits:
+    if not isinstance(given, LazyLogits):
+        return call.floats(name, given)
+    call.array(name, given._graph.whole)
+    return given._graph
+
+
+def as_array(logits: Logits) -> mx.array:
+    return logits.whole if isinstance(logits, LogitsGraph) else logits
+
+
+def check_last_axis(
+    call: Call, logits: Sequence[Logits], axes: list[int], shape: tuple[int, ...]
+) -> None:
+    if axes != [len(shape) - 1] and any(isinstance(x, LogitsGraph) for x in logits):
+        raise call.error(
+            f"Lazy logits have their classes along the last axis, so axis must be -1 for shape "
+            f"{shape}. Move the classes there before lazy(), or pass the array itself."
+        )
+
+
+def fuse_scaling(logits: Logits, scaling: Scaling) -> tuple[Logits, Scaling]:
+    """Moves a head's last scale and cap into the kernel's `scaling`, where they cost no pass."""
+    if not (isinstance(logits, LogitsGraph) and logits.is_chunked):
+        return logits, scaling
+    node, own = split_scaling(logits.root)
+    both = own.then(scaling)
+    return (logits, scaling) if both is None else (replace(logits, root=node), both)

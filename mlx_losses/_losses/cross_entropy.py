@@ -1,0 +1,155 @@
+"""Cross-entropy on logits."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import mlx.core as mx
+
+from .. import _core
+from .._arguments import options
+from .._arguments.call import Call, StreamOrDevice
+from .._arguments.labels import Targets, as_labels, explain_shapes, read_targets, without
+from .._arguments.scaling import Scaling
+from .._chunked.rows import map_rows
+from .._lazy.logits import (
+    LazyLogits,
+    Logits,
+    LogitsGraph,
+    check_last_axis,
+    fuse_scaling,
+    read_logits,
+)
+from .reduction import REDUCTIONS, place_class_weights, reduce
+from .shards import Shards
+
+# Ranks exchange once per chunk, so their chunks must not depend on their machines.
+_SHARDED_CHUNK_SIZE = 1024
+
+
+def cross_entropy(
+    logits: mx.array | LazyLogits,
+    targets: Targets | LazyLogits,
+    weights: mx.array | None = None,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
+    reduction: Literal["none", "mean", "sum"] = "none",
+    *,
+    ignore_index: int | None = None,
+    class_weights: mx.array | None = None,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    vocab_group: mx.distributed.Group | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """Computes the cross-entropy of `logits` and `targets`, like `mlx.nn.losses.cross_entropy`.
+
+    Under `mx.grad`, one kernel computes the loss and its gradient.
+
+    Args:
+        logits: Unnormalized scores, as an array or from `lazy`. `-inf` masks a class.
+        targets: Class indices, in the logits' shape without `axis`; or probabilities, in the
+            logits' shape. A negative index is ignored. One past the last class gives NaN;
+            `check_targets` finds it.
+        weights: A factor for each row, in the shape of the `"none"` result.
+        axis: The axis of classes.
+        label_smoothing: The share of each target to spread evenly over the classes, in [0, 1).
+        reduction: `"none"`, `"sum"`, or `"mean"` over the rows that are not ignored.
+        ignore_index: A class index to ignore as well.
+        class_weights: A factor for each class, as in PyTorch. With class indices, `"mean"` divides
+            by the total weight of the rows that are not ignored. They get no gradient.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row. Class weights do not affect it,
+            so `"mean"` averages it over the rows that are not ignored.
+        logit_scale: A positive factor for the logits.
+        softcap: If given, scaled logits `z` become `softcap * tanh(z / softcap)`.
+        vocab_group: Its ranks hold equal, consecutive slices of the classes, and the same class
+            indices and weights. Each gets the whole loss, and the gradient of its slice.
+        stream: The stream or device to run on.
+
+    Returns:
+        The loss in float32, or in float64 for float64 input.
+    """
+    call = Call("cross_entropy", stream)
+    s = call.stream
+    scores = read_logits(call, "logits", logits)
+    is_lazy = isinstance(targets, LazyLogits)
+    given = read_logits(call, "targets", targets) if is_lazy else read_targets(call, targets)
+    axis = call.axis(axis, scores.shape)
+    check_last_axis(call, [scores, given], [axis], scores.shape)
+    scaling = Scaling.read(call, logit_scale, softcap)
+    shards = Shards.read(call, vocab_group, scores.shape[axis])
+    if scores.shape[axis] == 0:
+        raise call.error(f"logits of shape {scores.shape} have no classes along axis {axis}.")
+
+    rows = without(scores.shape, axis)
+    if given.shape == rows and isinstance(given, mx.array):
+        given = as_labels(call, given, ignore_index)
+    elif given.shape != scores.shape:
+        raise call.error(explain_shapes(scores.shape, given.shape, axis, has_axis=True))
+    elif vocab_group is not None:
+        raise call.error(f"vocab_group needs class indices of shape {rows}, not probabilities.")
+    elif ignore_index is not None:
+        raise call.error(
+            f"ignore_index needs class indices of shape {rows}, but targets of shape "
+            f"{given.shape} are probabilities. Mask rows with weights instead."
+        )
+    elif isinstance(given, mx.array):
+        given = mx.moveaxis(call.floats("targets", given), axis, -1, stream=s)
+    if isinstance(scores, mx.array):
+        scores = mx.moveaxis(scores, axis, -1, stream=s)
+    others = weights, label_smoothing, reduction, class_weights, z_loss
+    return cross_entropy_of(call, scores, given, scaling, shards, *others)
+
+
+def cross_entropy_of(
+    call: Call,
+    logits: Logits,
+    targets: Logits,
+    scaling: Scaling,
+    shards: Shards | None,
+    weights: mx.array | None,
+    label_smoothing: float,
+    reduction: str,
+    class_weights: mx.array | None,
+    z_loss: float,
+) -> mx.array:
+    """Computes `cross_entropy` along the last axis, for labels or probabilities as the targets."""
+    call.choice("reduction", reduction, REDUCTIONS)
+    labels = targets if isinstance(targets, mx.array) and targets.dtype == mx.int64 else None
+    classes = shards.classes if shards else logits.shape[-1]
+    by_class = options.class_weights(call, class_weights, classes)
+    logits, scaling = fuse_scaling(logits, scaling)
+    if shards and isinstance(logits, LogitsGraph) and logits.hints.chunk_size is None:
+        logits = replace(logits, hints=replace(logits.hints, chunk_size=_SHARDED_CHUNK_SIZE))
+    loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
+    in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, logits.dtype)
+    both = [logits, targets] if labels is None else [logits]
+    (losses,) = map_rows(call, lambda *operands: [loss(*operands)], both, labels, in_rows)
+    return reduce(call, losses, weights, reduction, labels, in_mean)
+
+
+def cross_entropy_rows(
+    call: Call,
+    scaling: Scaling,
+    label_smoothing: float,
+    z_loss: float,
+    shards: Shards | None = None,
+    soft: bool = False,
+) -> Callable[..., mx.array]:
+    """Makes a function from logits, targets and perhaps class weights to each row's loss."""
+    smoothing = options.label_smoothing(call, label_smoothing)
+    z_loss = options.non_negative(call, "z_loss", z_loss)
+    if shards:
+        return partial(shards.cross_entropy, call, scaling, smoothing, z_loss)
+    chosen = _core.Options(inputs_scaling=scaling, label_smoothing=smoothing, z_loss=z_loss)
+
+    def rows(x: mx.array, t: mx.array, weights: mx.array | None = None) -> mx.array:
+        if soft:
+            return call.apply(
+                "soft_cross_entropy", chosen, inputs=x, targets=t, class_weights=weights
+            )
+        return call.apply("cross_entropy", chosen, inputs=x, labels=t, class_weights=weights)
+
+    return rows

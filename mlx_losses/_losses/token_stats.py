@@ -1,0 +1,93 @@
+"""What accuracy, DPO and GRPO need to know about each token."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .. import _core
+from .._arguments.call import Call, StreamOrDevice
+from .._arguments.labels import Targets, as_labels, explain_shapes, read_targets
+from .._arguments.scaling import Scaling
+from .._chunked.rows import map_rows
+from .._lazy.logits import LazyLogits, Logits, LogitsGraph, fuse_scaling, read_logits
+from .columns import split_columns
+from .record import Record
+
+# The kernel hands the prediction over as a float32.
+_MOST_CLASSES = 2**24
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, init=False)
+class TokenStats(Record):
+    """One value per row in each field. Read them by name: more may come.
+
+    An ignored row has zeros, and the prediction -1. `mx.eval` evaluates all the fields, and a
+    compiled or mapped function may return the object.
+
+    Attributes:
+        log_prob: The log-probability of the target.
+        entropy: The entropy of the softmax, in nats.
+        logsumexp: The logarithm of the softmax's denominator.
+        prediction: The first class with the largest logit, in int32.
+    """
+
+    log_prob: mx.array
+    entropy: mx.array
+    logsumexp: mx.array
+    prediction: mx.array
+
+
+def token_stats(
+    logits: mx.array | LazyLogits,
+    targets: Targets,
+    *,
+    ignore_index: int | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    stream: StreamOrDevice = None,
+) -> TokenStats:
+    """Computes each row's log-probability of its target, entropy, log-sum-exp and arg-max.
+
+    One pass over the logits gives all four. The first three are differentiable.
+
+    Args:
+        logits: Unnormalized scores, as an array or from `lazy`, with the classes along the last
+            axis. `-inf` masks a class.
+        targets: Class indices, in the logits' shape without that axis. A negative one is ignored.
+        ignore_index: A class index to ignore as well.
+        logit_scale: A positive factor for the logits.
+        softcap: If given, scaled logits `z` become `softcap * tanh(z / softcap)`.
+        stream: The stream or device to run on.
+    """
+    call = Call("token_stats", stream)
+    scores = read_logits(call, "logits", logits)
+    targets = read_targets(call, targets)
+    axis = call.axis(-1, scores.shape)
+    if targets.shape != scores.shape[:axis]:
+        raise call.error(explain_shapes(scores.shape, targets.shape, axis, has_axis=False))
+    scaling = Scaling.read(call, logit_scale, softcap)
+    return token_stats_of(call, scores, as_labels(call, targets, ignore_index), scaling)
+
+
+def token_stats_of(call: Call, logits: Logits, labels: mx.array, scaling: Scaling) -> TokenStats:
+    """Computes `token_stats` from arguments that have been read."""
+    if not 1 <= logits.shape[-1] <= _MOST_CLASSES:
+        raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {logits.shape[-1]}.")
+    logits, scaling = fuse_scaling(logits, scaling)
+    s, options = call.stream, _core.Options(inputs_scaling=scaling)
+
+    def row_loss(inputs: mx.array, labels: mx.array) -> list[mx.array]:
+        return split_columns(call, call.apply("token_stats", options, inputs=inputs, labels=labels))
+
+    # The columns are in the order of `Stat` in metal/losses/table.h.
+    log_prob, entropy, logsumexp, prediction = map_rows(call, row_loss, [logits], labels)
+    prediction = mx.stop_gradient(prediction, stream=s)
+    if isinstance(logits, LogitsGraph):  # Rows that no kernel saw hold 0 or NaN.
+        with mx.stream(s):
+            prediction = mx.where((labels >= 0) & (prediction >= 0), prediction, -1)
+    return TokenStats(
+        log_prob=log_prob,
+        entropy=entropy,
+        logsumexp=logsumexp,
+        prediction=prediction.astype(mx.int32, stream=s),
+    )

@@ -1,0 +1,117 @@
+import dataclasses
+import json
+import subprocess
+import sys
+
+import mlx.core as mx
+import pytest
+
+from mlx_losses._commands import bench, measure
+from mlx_losses._commands.bench import cases, linear, logits, peers
+
+from support import ROOT
+from support.arrays import labels, normal
+from support.back_ends import HAS_GPU, on_the_cpu
+from support.processes import run
+from support.skips import need_module
+from support.trees import assert_same_trees
+
+torch = need_module("torch")
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Small cases, a few rounds, and no compiler."""
+    small = [
+        dataclasses.replace(case, shape=(32, min(case.shape[1], 4000))) for case in cases.CASES
+    ]
+    assert peers.optional("mlx_lm.tuner.losses")  # It needs the real mx.compile.
+    monkeypatch.setattr(cases, "CASES", small)
+    small = [dataclasses.replace(c, shape=(c.shape[0] // 4, 64, 128)) for c in linear.CASES]
+    monkeypatch.setattr(linear, "CASES", small)
+    monkeypatch.setattr(measure, "_ENOUGH_SECONDS", 0)
+    monkeypatch.setattr(mx, "set_cache_limit", lambda _: None)
+    monkeypatch.setattr(mx, "compile", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function: function)
+
+
+def run_bench(tmp_path, *options):
+    assert bench.main(tmp_path / "figures.json", *options) == 0
+    return json.loads((tmp_path / "figures.json").read_text())
+
+
+def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
+    report = run_bench(tmp_path)
+    assert [figures["loss"] for figures in report["results"]] == [c.name for c in cases.CASES]
+    for figures in report["results"]:
+        assert not figures["peers_failed"]
+        has_options = "smoothed" in figures["loss"] or "softcap" in figures["loss"]
+        assert (figures["without_options_ms"] is not None) == has_options
+        if figures["stock_ms"] and figures["shape"][1] == 4000 and "wise" not in figures["loss"]:
+            ours = [figures[n] for n in ("beyond_gradient", "in_all_when_donated", "alone_memory")]
+            assert 0 <= min(ours) <= max(ours) < 0.1
+            if not HAS_GPU:  # There, stock cross-entropy is fused too.
+                assert figures["beyond_gradient"] < figures["stock_beyond_gradient"]
+    timed = {name for figures in report["results"] for name in figures["peers_ms"]}
+    assert timed >= {"mlx-lm", *(["PyTorch", "PyTorch, compiled"] if peers.torch_device() else [])}
+    assert report["machine"]["blas"] in capsys.readouterr().out
+
+    run(sys.executable, ROOT / "docs/plot.py", tmp_path / "figures.json", tmp_path)
+    assert "token_stats" in (tmp_path / "speed.svg").read_text()
+    assert [figures["loss"] for figures in report["linear"]] == [c.name for c in linear.CASES]
+    assert len(report["linear"][0]["ms"]) >= 4
+    assert "chunks under mx.checkpoint" in (tmp_path / "memory.svg").read_text()
+
+
+def test_bench_picks_and_enlarges_cases(quick, tmp_path):
+    (figures,) = run_bench(tmp_path, "token_stats", True)["results"]
+    assert figures["shape"] == [512, 4000]
+    with pytest.raises(SystemExit, match=r"No case has 'tokens' in its name.*token_stats"):
+        bench.main(None, "tokens")
+
+
+def test_bench_compares_like_with_like(quick):
+    for case in cases.CASES:
+        x, t = (a.astype(mx.float32) if a.ndim == 2 else a for a in case.operands())
+        ours, stock = (f(x, t, **case.keywords()) for f in (case.ours, case.stock))
+        assert mx.allclose(ours, stock, rtol=1e-4, atol=1e-6), case.name
+
+
+def test_bench_compares_like_with_like_from_hidden_states(quick):
+    hidden, weight, targets = normal((40, 8), 1), normal((50, 8), 9, seed=1), labels((40,), 50)
+    for case in [case for case in linear.CASES if case.dtype == mx.float32]:
+        masked = mx.where(mx.arange(40) % 10 == 9, targets, -1) if case.job == "masked" else targets
+        ways = linear._ways(case, None, -weight)
+        ways.pop(linear.PLAIN, None)
+        last = mx.sin(hidden) if case.distills else masked
+        want, *others = (mx.value_and_grad(way)(hidden, weight, last) for way in ways.values())
+        for got in others:
+            assert_same_trees(got, want)
+
+
+def test_bench_does_not_time_a_wrong_result(quick, monkeypatch):
+    right = cases.Case.ours
+    monkeypatch.setattr(
+        cases.Case, "ours", lambda c, x, t: right(c, x, t) * (1 if x.dtype == mx.float64 else 1.001)
+    )
+    with pytest.raises(SystemExit, match="disagrees with float64"):
+        logits.run(cases.CASES[0])
+    monkeypatch.setattr(linear, "linear_cross_entropy", lambda h, *_, **__: h.mean(-1) + 1)
+    with pytest.raises(SystemExit, match="disagrees with whole logits"):
+        linear.run(linear.CASES[0])
+
+
+@on_the_cpu
+def test_bench_does_not_time_a_wrong_peer(back_end, quick, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda x, t: x.mean())
+    figures = logits.run(cases.CASES[0])
+    assert not figures.peers_ms
+    assert "its loss is" in figures.peers_failed["PyTorch"]
+
+
+def test_bench_refuses_a_path_it_cannot_write(tmp_path):
+    command = [sys.executable, "-m", "mlx_losses", "bench", "--json", "no/such/folder.json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "a folder that exists" in done.stderr

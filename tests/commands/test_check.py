@@ -1,0 +1,130 @@
+"""`check` passes on a sound build, and each of its parts fails on the fault that it is for."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_losses import _core
+from mlx_losses._chunked.matmul import MatmulRunner
+from mlx_losses._commands import check
+from mlx_losses._commands.check import assumptions, kernels
+from mlx_losses._lazy import reader
+
+from support.back_ends import DEVICES
+from support.processes import run
+
+
+def test_it_passes_on_every_device_even_with_the_kernels_turned_off(tmp_path):
+    environment = {**os.environ, "MLX_LOSSES_REFERENCE": "1"}
+    report = run(sys.executable, "-m", "mlx_losses", "check", cwd=tmp_path, env=environment)
+    passed = [line.split()[:2] for line in report.splitlines() if line.endswith(" ok")]
+    assert passed == [[device, name] for device in DEVICES for name in check.checks()]
+    assert {*kernels.LOSSES, "chunks_save_memory"} < check.checks().keys()
+    assert mx.__version__ in report
+
+
+@pytest.mark.parametrize(
+    "outcome, line",
+    [
+        (lambda *_: kernels.Result(1.5, True), "error 1.5"),
+        (lambda *_: kernels.Result(0, False), "runs differ"),
+        (lambda *_: mx.no_such_function, "AttributeError"),
+    ],
+)
+def test_it_reports_a_failure(monkeypatch, capsys, outcome, line):
+    monkeypatch.setattr(kernels, "check_case", outcome)
+    assert check.main() == 1
+    report = capsys.readouterr().out
+    assert line in report
+    assert "MLX_LOSSES_REFERENCE=1" in report
+
+
+def test_a_hang_ends_with_the_cure(tmp_path):
+    script = """
+import threading
+from mlx_losses._commands import check
+from mlx_losses._commands.check import chunked, kernels, watchdog
+watchdog.SECONDS, kernels.LOSSES, chunked.value_error = 0.1, {}, lambda _: threading.Event().wait()
+check.main()
+"""
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert done.returncode == 1
+    assert done.stdout.split()[-1] == "chunks_in_float32"
+    assert "No result after" in done.stderr
+    assert "MLX_LOSSES_REFERENCE=1" in done.stderr
+
+
+def changed_loss(change):
+    """A fault: the loss takes `change(logits)` for its logits."""
+    right = assumptions.cross_entropy
+    return assumptions, "cross_entropy", lambda x, *rest, **more: right(change(x), *rest, **more)
+
+
+def with_a_wrong_slope(x):
+    return x + mx.stop_gradient(x) * 0.1 - x * 0.1
+
+
+def overwritten(x):
+    mx.eval(x)
+    np.array(x, copy=False)[:] = 0
+    return x
+
+
+KINDS = {"is_reshape": True, "is_row_wise": False, "is_compiled": False, "may_be_argument": False}
+VIEW = SimpleNamespace(name="Reshape", settings=dict, **KINDS)
+
+
+def past_copies(op_of):
+    """As if MLX had another name for the copy, which the reader takes for a view."""
+
+    def renamed(x):
+        op = op_of(x)
+        return VIEW if op and op.may_be_argument else op
+
+    return renamed
+
+
+def with_both_passes(two_pass):
+    """As if the backward pass's values could not take the place of the forward pass's."""
+
+    def faulty(forward, backward, *rest):
+        return two_pass(forward, lambda *arguments: ([], backward(*arguments)[1]), *rest)
+
+    return faulty
+
+
+KEPT = []
+FAULTS = {
+    "chunks_in_float32": (MatmulRunner, "forward", lambda m, h: h @ m._weight.T * 1.05),
+    "chunks_in_bfloat16": (MatmulRunner, "forward", lambda m, h: h @ m._weight.T * mx.nan),
+    "chunks_save_memory": (_core, "after", lambda x, *_: x),
+    "loss_and_gradient_fuse": (assumptions, "_ours", mx.checkpoint(assumptions._ours)),
+    "cycles_are_seen": changed_loss(with_a_wrong_slope),
+    "outer_gradients_survive": changed_loss(mx.stop_gradient),
+    "unused_results_are_seen": changed_loss(lambda x: x + 0 * mx.sqrt(x - mx.stop_gradient(x))),
+    "second_derivatives_hold": changed_loss(with_a_wrong_slope),
+    "views_are_copied": changed_loss(lambda x: x[::-1]),
+    "unshared_logits_are_reused": changed_loss(lambda x: KEPT.append(x) or x),
+    "shared_logits_are_kept": changed_loss(overwritten),
+    "traced_options_are_seen": (_core, "is_traced", lambda _: False),
+    "heads_are_read": (reader, "_slices", lambda shape, **_: list(map(slice, shape))),
+    "heads_keep_their_gradients": (_core, "op_of", past_copies(_core.op_of)),
+    "chunks_take_one_pass": (_core, "two_pass", with_both_passes(_core.two_pass)),
+}
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_found(back_end, monkeypatch, name):
+    monkeypatch.setattr(*FAULTS[name])
+    assert not check.checks()[name]().passed
+
+
+def test_every_assumption_has_its_fault():
+    assert {holds.__name__ for holds in assumptions.ASSUMPTIONS} <= FAULTS.keys()

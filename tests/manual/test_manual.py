@@ -1,0 +1,186 @@
+"""The manual's code does what it says."""
+
+import re
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+import mlx_losses as ml
+
+from support import ROOT, emulator
+from support.against_oracle import check_cross_entropy
+from support.arrays import labels, log_softmax, normal
+from support.graphs import matmul_results
+from support.skips import linux_only, need_module
+from support.trees import assert_same_trees
+
+# Logits without a head give a warning.
+pytestmark = pytest.mark.filterwarnings("error:.*No head can be read")
+
+VOCABULARY = 11
+
+
+def run_code(page):
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        exec(code, names)
+    return names
+
+
+def test_readme():
+    names = run_code("README.md")
+    assert 10 < names["loss"] < 11
+    assert names["grads"]["layers"][1]["weight"].any()
+
+
+def test_lazy_logits_page():
+    names = run_code("docs/lazy.md")
+    assert 0 < names["loss"] < 1
+    assert names["grads"]["weight"].any()
+
+
+def test_linear_losses_page():
+    names = run_code("docs/linear.md")
+    assert 10 < names["loss"] < 11
+    assert names["grads"]["weight"].any()
+
+
+@linux_only
+@pytest.mark.slow
+def test_the_annotated_kernel(back_end):
+    (kernel,) = re.findall(r"(?s)```cpp\n(.*?)```", (ROOT / "docs/architecture.md").read_text())
+
+    def edit(source):
+        source = source.replace("void cross_entropy(", "void with_options(")
+        return source.replace("using Input =", f"{kernel}\nusing Input =")
+
+    with emulator.running(emulator.gpu(None, "mlx_losses_cross_entropy_float32", edit)):
+        check_cross_entropy(back_end, normal((3, 3001)), mx.array([7, -1, 3000]))
+
+
+@pytest.fixture(scope="module")
+def recipes():
+    return run_code("docs/recipes.md")
+
+
+def language_model():
+    return nn.Sequential(nn.Embedding(VOCABULARY, 4), nn.Linear(4, VOCABULARY))
+
+
+def batch(seed, counted=0.0):
+    return labels((2, 9), VOCABULARY, seed).astype(mx.uint32), normal((2, 9), seed=seed) > counted
+
+
+def log_probs(model, tokens, mask):
+    all_of_them = log_softmax(model(tokens[:, :-1]))
+    return mx.take_along_axis(all_of_them, tokens[:, 1:, None], -1)[..., 0] * mask[:, 1:]
+
+
+def stock_lm_loss(model, tokens, mask):
+    return -log_probs(model, tokens, mask).sum() / mask[:, 1:].sum()
+
+
+def assert_same_step(ours, stock, *arguments):
+    model = language_model()
+    assert_same_trees(
+        *(nn.value_and_grad(model, f)(model, *arguments) for f in (ours, stock)), 1e-5
+    )
+
+
+def test_masked_loss(back_end, recipes):
+    assert_same_step(recipes["lm_loss"], stock_lm_loss, *batch(0))
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_accumulation_equals_one_large_batch(back_end, recipes):
+    model, batches = language_model(), [batch(0, -9), batch(1, 2), batch(2)]
+    whole = [mx.concatenate(arrays) for arrays in zip(*batches, strict=True)]
+    want = nn.value_and_grad(model, stock_lm_loss)(model, *whole)
+    assert_same_trees(recipes["accumulate"](model, batches), want, 1e-5)
+    back_end.assert_ran(with_gradients=3)
+
+
+def test_distillation(back_end, recipes):
+    def stock(model, teacher, tokens, mask):
+        soft = nn.losses.kl_div_loss(
+            *(log_softmax(m(tokens[:, :-1]) / 2) for m in (model, teacher))
+        )
+        mean = (soft * mask[:, 1:]).sum() / mask[:, 1:].sum()
+        return stock_lm_loss(model, tokens, mask) / 2 + 2 * mean
+
+    assert_same_step(recipes["distillation_loss"], stock, language_model(), *batch(0))
+    back_end.assert_ran(with_gradients=2)
+
+
+def test_dpo(back_end, recipes):
+    def stock(model, reference, *answers):
+        a, b = ((log_probs(model, *x) - log_probs(reference, *x)).sum(-1) for x in answers)
+        return mx.log1p(mx.exp(0.1 * (b - a))).mean()
+
+    assert_same_step(recipes["dpo_loss"], stock, language_model(), batch(0), batch(1))
+    back_end.assert_ran(loss_only=4, with_gradients=2)
+
+
+@pytest.mark.slow
+def test_vision_language_model(back_end, recipes):
+    llava = need_module("mlx_vlm.models.llava")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 2}
+    text = llava.TextConfig("llama", vocab_size=VOCABULARY, **sizes)
+    vision = llava.VisionConfig("clip_vision_model", image_size=8, patch_size=4, **sizes)
+    model = llava.Model(llava.ModelConfig(text, vision, "llava", image_token_index=0))
+    # MLX has no working gradient for the assignment that LLaVA inserts an image with.
+    model.freeze().language_model.unfreeze()
+    tokens, pixels = mx.array([[1, 0, 0, 0, 0, 5, 9, 2, 7]]), normal((1, 3, 8, 8), 1)
+
+    def stock(model, tokens, pixels, mask):
+        return stock_lm_loss(lambda _: model(tokens, pixels, None).logits[:, :-1], tokens, mask)
+
+    got, want = (
+        nn.value_and_grad(model, f)(model, tokens, pixels, tokens > 1)
+        for f in (recipes["caption_loss"], stock)
+    )
+    assert [x.shape for x in matmul_results(got[0]) if x.shape[-1] == VOCABULARY] == [(4, 11)]
+    assert_same_trees(got, want, 1e-5)
+    assert got[1]["language_model"]["lm_head"]["weight"].any()
+    back_end.assert_ran(with_gradients=1)
+
+
+def test_contrastive_loss(back_end, recipes):
+    def stock(images, texts, log_scale):
+        images, texts = (x * mx.rsqrt(x.square().sum(-1, keepdims=True)) for x in (images, texts))
+        logits = mx.exp(log_scale) * (images @ texts.T)
+        return -sum(mx.diag(log_softmax(x)).mean() for x in (logits, logits.T)) / 2
+
+    operands = normal((9, 4)), normal((9, 4), seed=1), mx.array(1.5)
+    got, want = (
+        mx.value_and_grad(f, (0, 1, 2))(*operands) for f in (recipes["contrastive_loss"], stock)
+    )
+    assert_same_trees(got, want, 1e-5)
+    back_end.assert_ran(with_gradients=2)
+
+
+@pytest.mark.parametrize(
+    "section, module",
+    [
+        ("mlx.nn.losses", "mlx.nn.losses"),
+        ("mx.fast.cross_entropy", "mlx.core.fast"),
+        ("mlx-lm", "mlx_lm.tuner.losses"),
+        pytest.param("PyTorch", "torch.nn.functional", marks=pytest.mark.slow),
+    ],
+)
+def test_migration_table(section, module):
+    text = (ROOT / "docs/migrating.md").read_text().split(f"## {section}\n")[1].split("## ")[0]
+    rows = re.findall(r"^\| `(.*)` \| `(.*)` \|$", text.replace(", ...", ""), re.MULTILINE)
+    assert len(rows) >= 2
+    x, y = normal((6, 5), 1), normal((6, 5), 1, seed=1)
+    arrays = {"x": x, "y": y, "t": mx.array([0, 1, 2, 3, 4, 2], mx.int64), "w": abs(y[0])}
+    arrays |= {"log_q": log_softmax(x), "log_p": log_softmax(y), "p": mx.softmax(y, -1)}
+    arrays |= {"h": normal((6, 3), 1), "head": normal((5, 3), 1, seed=1), "b": y[1]}
+    theirs = arrays
+    if section == "PyTorch":
+        theirs = {name: need_module("torch").tensor(a.tolist()) for name, a in arrays.items()}
+    for there, here in rows:
+        want = eval(there, {**vars(need_module(module)), "nn": nn}, theirs)
+        assert_same_trees(eval(here, {"ml": ml}, arrays), mx.array(want.tolist()), 1e-5)

@@ -1,0 +1,27 @@
+// The kernels of the emulated GPU, which generated files register.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "tests/support/emulator/dispatch.h"
+
+namespace emulator {
+
+struct Thread {
+  unsigned group_x, group_y, in_group;
+};
+
+using Entry = void (*)(const Arguments&, const Thread&);
+
+// The running threadgroup's memory: the kernel's own array, and its argument.
+float* threadgroup_floats(size_t count);
+Arguments::Pointer threadgroup_argument();
+
+// Of the running dispatch.
+inline bool is_fast_path;
+
+// By the name of the library, without its "_fast".
+std::map<std::string, Entry>& entries();
+
+} // namespace emulator
