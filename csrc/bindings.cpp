@@ -156,6 +156,7 @@ void bind_inspection(nb::module_& m) {
   nb::class_<Loss>(m, "Loss")
       .def_ro("name", &Loss::name)
       .def_ro("has_kernel", &Loss::has_kernel)
+      .def_ro("gradients", &Loss::gradients)
       .def_prop_ro(
           "is_elementwise",
           [](const Loss& loss) { return loss.columns == kElementwise; })

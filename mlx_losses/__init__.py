@@ -10,6 +10,7 @@ if _installation.is_needed():
 
     from ._arguments.labels import check_targets
     from ._lazy.logits import LazyLogits, lazy
+    from ._losses.compare import Comparison, compare
     from ._losses.cross_entropy import cross_entropy
     from ._losses.divergences import js_div, kl_div
     from ._losses.head import Head
@@ -20,12 +21,15 @@ if _installation.is_needed():
         linear_token_stats,
     )
     from ._losses.token_stats import TokenStats, token_stats
+    from ._losses.top_k import top_k_kl_div
 
 __all__ = [
+    "Comparison",
     "Head",
     "LazyLogits",
     "TokenStats",
     "check_targets",
+    "compare",
     "cross_entropy",
     "js_div",
     "kl_div",
@@ -35,4 +39,5 @@ __all__ = [
     "linear_kl_div",
     "linear_token_stats",
     "token_stats",
+    "top_k_kl_div",
 ]

@@ -8,7 +8,7 @@
 
 namespace mlx_losses {
 
-enum class Element { kInput, kTarget, kFloat, kInteger, kBoolean };
+enum class Element { kInput, kTarget, kFloat, kInteger, kIndex, kBoolean };
 
 struct BufferInfo {
   const char* name;
@@ -31,6 +31,7 @@ struct Loss {
   bool has_kernel;
   std::vector<Buffer> needed;
   std::vector<Buffer> optional;
+  int gradients; // How many of kInputs and kTargets can have one.
   int columns; // Or kElementwise.
 
   bool takes(Buffer operand) const;

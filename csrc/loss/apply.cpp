@@ -26,6 +26,8 @@ mx::array for_kernel(Buffer operand, const mx::array& x, mx::Stream stream) {
       return mx::astype(x, mx::float32, stream);
     case Element::kInteger:
       return mx::astype(x, mx::int64, stream);
+    case Element::kIndex: // Python has made sure that these fit.
+      return x.itemsize() == 4 ? x : mx::astype(x, mx::int32, stream);
     case Element::kBoolean:
       return mx::astype(x, mx::bool_, stream);
     default:
@@ -46,10 +48,11 @@ mx::array apply(
   Arrays arrays;
   for (const auto& [operand, array] : operands) {
     call.operands.push_back(operand);
-    // Labels, class weights and masks may descend from what is differentiated,
-    // as through an argmax.
+    // Even labels may descend from what is differentiated, as through an
+    // argmax.
     arrays.push_back(
-        operand <= kTargets ? array : mx::stop_gradient(array, stream));
+        operand < call.loss.gradients ? array
+                                      : mx::stop_gradient(array, stream));
   }
 
   const bool fits_kernel = call.loss.has_kernel &&

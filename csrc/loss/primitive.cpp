@@ -31,9 +31,17 @@ void set_options(Params& params, const Options& options) {
 #undef COPY_OPTION
 }
 
-// The shape of a buffer of this call, whose inputs have the shape `whole`.
+// Returns K, if the call has a list of K classes for each row.
+int count_entries(const LossCall& call, const Arrays& operands) {
+  const size_t place =
+      std::ranges::find(call.operands, kTopIndices) - call.operands.begin();
+  return place < call.operands.size() ? operands[place].shape(-1) : 0;
+}
+
+// Returns the shape that a buffer of this call must have.
 mx::Shape
-shape_of(Buffer buffer, const LossCall& call, const mx::Shape& whole) {
+shape_of(Buffer buffer, const LossCall& call, const Arrays& operands) {
+  const mx::Shape& whole = operands[kInputs].shape();
   const Extent extent = kBuffers[buffer].extent;
   const int columns = extent == kPerResult ? call.loss.columns : 1;
   if (extent == kPerElement || columns == kElementwise) {
@@ -43,7 +51,9 @@ shape_of(Buffer buffer, const LossCall& call, const mx::Shape& whole) {
     return {whole.back()};
   }
   mx::Shape rows(whole.begin(), whole.end() - call.options.row_axes);
-  if (columns > 1) {
+  if (extent == kPerEntry) {
+    rows.push_back(count_entries(call, operands));
+  } else if (columns > 1) {
     rows.push_back(columns);
   }
   return rows;
@@ -62,6 +72,7 @@ Launch FusedLoss::describe(const Arrays& operands, const mx::array& result)
   const mx::array& inputs = operands[kInputs];
   const int64_t rows = columns == kElementwise ? 1 : result.size() / columns;
   Params params = split_rows(rows, inputs.size() / rows, columns);
+  params.entries = count_entries(call_, operands);
   set_options(params, call_.options);
   std::optional<mx::Dtype> target_type;
   if (call_.loss.takes(kTargets)) {
@@ -135,7 +146,7 @@ std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
   const mx::Shape& whole = operands[kInputs].shape();
   for (size_t i = 1; i < operands.size(); ++i) {
     const Buffer buffer = buffer_of(i);
-    const mx::Shape expected = shape_of(buffer, call_, whole);
+    const mx::Shape expected = shape_of(buffer, call_, operands);
     if (operands[i].shape() != expected) {
       // The public functions take labels as their argument `targets`.
       const char* name = kBuffers[buffer == kLabels ? kTargets : buffer].name;
@@ -147,7 +158,7 @@ std::vector<mx::Shape> FusedLoss::output_shapes(const Arrays& operands) {
       throw std::invalid_argument(message.str());
     }
   }
-  std::vector<mx::Shape> shapes{shape_of(kResult, call_, whole)};
+  std::vector<mx::Shape> shapes{shape_of(kResult, call_, operands)};
   shapes.insert(shapes.end(), wanted_.size(), whole);
   return shapes;
 }

@@ -3,23 +3,15 @@
 #include <cmath>
 
 #include "csrc/reference/formulas.h"
-#include "csrc/reference/softmax.h"
+#include "csrc/reference/softmax_pair.h"
 
 namespace mlx_losses::reference {
 namespace {
 
-struct Pair {
-  Tensor p;
-  Tensor q;
-  Tensor gap; // log p - log q
-};
-
 Pair softmax_pair(const Rows& rows) {
   const Softmax q = softmax(rows, rows[kInputs], rows.options.inputs_scaling);
   const Softmax p = softmax(rows, rows[kTargets], rows.options.targets_scaling);
-  const Tensor log_ratio_of_sums =
-      rows.spread(log_ratio(q.sum_without_max, p.sum_without_max, 1));
-  return {p.probs, q.probs, (p.shifted - q.shifted) + log_ratio_of_sums};
+  return pair_of(rows, q, p);
 }
 
 // Turns logits into log-probabilities, and leaves the other spaces alone.
@@ -30,11 +22,6 @@ Tensor normalized(
     const LogitScaling& scaling) {
   const Tensor& x = rows[operand];
   return space == kLogits ? softmax(rows, x, scaling).log_probs : x;
-}
-
-// Clips a divergence that rounding left below 0, and leaves its gradient alone.
-Tensor at_least_zero(const Tensor& loss) {
-  return loss - constant(minimum(loss, 0));
 }
 
 // metal/losses/js_logits.h gives the definition.
@@ -101,12 +88,7 @@ Tensor kl_logits_elementwise(const Rows& rows) {
 }
 
 Tensor kl_logits(const Rows& rows) {
-  const auto [p, q, gap] = softmax_pair(rows);
-  // As in the kernel, each term takes its q - p, which add up to 0. Between
-  // close distributions the gradients are then no difference of large sums.
-  const Tensor close = abs(gap) < 1;
-  const Tensor excess = where(close, p * expm1(-where(close, gap, 0)), q - p);
-  return at_least_zero(rows.total(weigh(p, gap) + excess));
+  return kl_of(rows, softmax_pair(rows));
 }
 
 Tensor js_logits_elementwise(const Rows& rows) {

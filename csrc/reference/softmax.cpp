@@ -3,10 +3,11 @@
 #include <cmath>
 
 namespace mlx_losses::reference {
-namespace {
 
-// Returns tanh(x * tanh_scale), where -inf stays -inf unless it is capped too.
 Tensor softcap(const Tensor& x, const LogitScaling& scaling) {
+  if (scaling.softcap == 0) {
+    return x;
+  }
   const Tensor masked = x == -INFINITY;
   const Tensor u = where(masked, 0, x) * scaling.tanh_scale();
   // MLX's derivative, 1 - tanh^2, cancels where tanh saturates. So the value
@@ -20,15 +21,13 @@ Tensor softcap(const Tensor& x, const LogitScaling& scaling) {
       constant(tanh(u)) + (moving - constant(moving)));
 }
 
-} // namespace
-
 Softmax
 softmax(const Rows& rows, const Tensor& logits, const LogitScaling& scaling) {
   if (logits.array.size() == 0) { // MLX takes no maximum of an empty array.
     const Tensor none = rows.total(logits);
     return {logits, none, logits, logits, none, none, none};
   }
-  const Tensor x = scaling.softcap > 0 ? softcap(logits, scaling) : logits;
+  const Tensor x = softcap(logits, scaling);
   const Tensor row_max = constant(x.with(
       mx::max(x.array, last_axes(rows.options.row_axes, x), false, x.stream)));
   const Tensor offset = x - rows.column(row_max);

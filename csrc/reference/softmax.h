@@ -16,6 +16,10 @@ struct Softmax {
   Tensor logsumexp;
 };
 
+// Returns tanh(x * tanh_scale) if there is a softcap, and else x. A logit of
+// -inf stays -inf, unless the cap bounds that too.
+Tensor softcap(const Tensor& x, const LogitScaling& scaling);
+
 Softmax
 softmax(const Rows& rows, const Tensor& logits, const LogitScaling& scaling);
 

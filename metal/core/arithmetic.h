@@ -36,6 +36,19 @@ INLINE Pack log_ratio(Pack a, Pack b, float offset) {
   return result;
 }
 
+// Returns log(1 + exp(x)).
+INLINE float softplus(float x) {
+  const float small = exp2(-abs(x) * kLog2E);
+  return (x < 0.0f ? 0.0f : x) + log_quotient(1.0f + small, 1.0f, small);
+}
+
+// Returns 1 - exp(x), for x <= 0, from a series where it would cancel.
+INLINE float one_minus_exp(float x) {
+  float series = 1.0f;
+  UNROLL for (int n = 7; n > 1; --n) series = series * x * (1.0f / n) + 1.0f;
+  return x < -0.25f ? 1.0f - exp2(x * kLog2E) : -x * series;
+}
+
 // Clips a divergence, which rounding can leave just below 0. NaN stays.
 INLINE float at_least_zero(float loss) {
   return loss < 0.0f ? 0.0f : loss;

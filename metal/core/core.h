@@ -10,6 +10,7 @@
 #include "softmax_vjp.h"
 #include "softmax_pair.h"
 #include "label.h"
+#include "top_k.h"
 #include "split_row.h"
 #include "row.h"
 // clang-format on

@@ -35,8 +35,7 @@ class Row {
   // Starts the next pass, which is empty unless it is `needed`.
   INLINE Cursor pass(bool needed = true) thread {
     ++last_pass;
-    const bool due = !has_stages() || last_pass == params->stage;
-    if (!needed || !due || length == 0) {
+    if (!needed || !is_due()) {
       return Cursor{0, 0, 0};
     }
     const int stride = team.size * kPackSize;
@@ -91,6 +90,17 @@ class Row {
     // A row with no finite max has no softmax, so its sum becomes NaN.
     found.sum_without_max += found.row_max - found.row_max;
     return found;
+  }
+
+  // The same for a subset of the inputs, where the kernel has put -inf in the
+  // place of the others. The subset may be empty.
+
+  INLINE SoftmaxReducer<false> subset_reducer() const thread {
+    return softmax_reducer(kInputs);
+  }
+
+  INLINE Softmax subset_softmax(SoftmaxReducer<false> reducer) thread {
+    return reduce(reducer);
   }
 
   // Operands.
@@ -181,6 +191,40 @@ class Row {
     return pack_indices() + float(int(first_class) + cursor.start);
   }
 
+  // A list of K classes.
+
+  INLINE TopKWalk walk_top_k() const thread {
+    return TopKWalk{top_k_list(), int(first_class)};
+  }
+
+  // Goes over the list, as a part of the latest pass. It reads logits that are
+  // other threads', so a `reduce` must lie between it and the gradient's pass.
+  INLINE Cursor top_k_pass() const thread {
+    const int entries = is_due() && part == 0 ? params->entries : 0;
+    return Cursor{team.rank * kPackSize, team.size * kPackSize, entries};
+  }
+
+  // Gives NaN for an entry that is past the last class, or repeats a class.
+  INLINE TopKPack top_k(Cursor cursor) const thread {
+    const TopK top = top_k_list();
+    TopKPack pack{filled(-kInfinity), filled(-kInfinity)};
+    for (int i = cursor.start; cursor.holds(i) && i < top.count; ++i) {
+      const int own = top.index(i);
+      if (own < 0) {
+        continue;
+      }
+      const bool is_bad =
+          own >= params->classes || (i > 0 && own == top.index(i - 1));
+      float logit = is_bad ? kNaN : load_one(buffers.inputs, origin + own);
+      if (params->inputs_cap_infinity && logit == -kInfinity) {
+        logit = lowest(); // As in `for_softcap`.
+      }
+      pack.logits = where(cursor.is_at(i), logit, pack.logits);
+      pack.log_probs = where(cursor.is_at(i), top.log_prob(i), pack.log_probs);
+    }
+    return pack;
+  }
+
   // Results and gradients.
 
   INLINE void set_result(float value, int column = 0) const thread {
@@ -237,6 +281,20 @@ class Row {
       x = where(cursor.inside(x) == -kInfinity, lowest(), x);
     }
     return x;
+  }
+
+  // Whether this launch is the one to make the latest pass.
+  INLINE bool is_due() const thread {
+    return (!has_stages() || last_pass == params->stage) && length != 0;
+  }
+
+  INLINE TopK top_k_list() const thread {
+    const int64_t first = index * params->entries;
+    return TopK{
+        buffers.top_indices + first,
+        buffers.top_log_probs + first,
+        buffers.top_order + first,
+        params->entries};
   }
 
   INLINE bool has_stages() const thread {

@@ -32,6 +32,18 @@ struct Softmax {
     return scaling.scale * row_max + log_sum();
   }
 
+  INLINE float log_prob(float capped_logit) const thread {
+    return scaling.scale * (capped_logit - row_max) - log_sum();
+  }
+
+  // Gives a softmax of nothing but -inf probabilities of 0 instead of NaN.
+  INLINE void allow_empty() thread {
+    if (row_max == -kInfinity) {
+      row_max = 0.0f;
+      sum_without_max -= sum_without_max; // A NaN stays.
+    }
+  }
+
   // Returns 1 - p for the class with this exp, also where p is close to 1.
   INLINE float complement(float own_exp) const thread {
     return (sum_without_max + (1.0f - own_exp)) / sum();
@@ -52,6 +64,11 @@ struct Softmax {
     return classes.offset == (sum_without_max < 1.0f ? 0.0f : kNaN);
   }
 };
+
+// Returns the class of a row's arg-max, or -1 if the row has no softmax.
+INLINE float prediction(Softmax softmax, MaxAndIndex best) {
+  return softmax.sum() == softmax.sum() ? best.index : -1.0f;
+}
 
 // The online softmax: finds a Softmax in one pass. Each lane has a running max,
 // and rescales its sums when that rises.

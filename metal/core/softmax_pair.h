@@ -9,19 +9,34 @@ struct PairPack {
   Pack p;
   Pack log_ratio; // log p - log q
   Pack excess; // q - p
+
+  // Returns the terms of KL(p || q), each with its q - p. Those add up to 0,
+  // but with them no term is negative, and the two softmaxes' rounding errors
+  // cancel.
+  INLINE Pack kl_terms() const thread {
+    return weigh(p, log_ratio) + excess;
+  }
 };
 
-template <typename Row>
+template <typename AnySoftmax>
 struct SoftmaxPair {
-  typename Row::RowSoftmax of_inputs;
-  typename Row::RowSoftmax of_targets;
+  AnySoftmax of_inputs;
+  AnySoftmax of_targets;
   // Exactly 1 for equal scales, so that equal logits give exact zeros.
   float scale_ratio;
   float log_ratio_of_sums;
 
+  template <typename Row>
   INLINE PairPack at(thread Row& row, Cursor cursor) const thread {
     const SoftmaxPack x = of_inputs.at(cursor, row.inputs(cursor));
-    const SoftmaxPack t = of_targets.at(cursor, row.targets(cursor));
+    return join(x, of_targets.at(cursor, row.targets(cursor)));
+  }
+
+  INLINE PairPack at(Cursor cursor, Pack inputs, Pack targets) const thread {
+    return join(of_inputs.at(cursor, inputs), of_targets.at(cursor, targets));
+  }
+
+  INLINE PairPack join(SoftmaxPack x, SoftmaxPack t) const thread {
     const Pack q = of_inputs.probs(x);
     const Pack p = of_targets.probs(t);
     const Pack r =
@@ -34,9 +49,18 @@ struct SoftmaxPair {
   }
 };
 
+template <typename AnySoftmax>
+INLINE SoftmaxPair<AnySoftmax> pair_of(AnySoftmax q, AnySoftmax p) {
+  return SoftmaxPair<AnySoftmax>{
+      q,
+      p,
+      q.scaling.scale / p.scaling.scale,
+      log_quotient(q.sum(), p.sum(), q.sum_without_max - p.sum_without_max)};
+}
+
 // Finds both softmaxes, in the row's first pass.
 template <typename Row>
-INLINE SoftmaxPair<Row> find_softmaxes(thread Row& row) {
+INLINE SoftmaxPair<typename Row::RowSoftmax> find_softmaxes(thread Row& row) {
   auto of_inputs = row.softmax_reducer(kInputs);
   auto of_targets = row.softmax_reducer(kTargets);
   for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
@@ -44,10 +68,5 @@ INLINE SoftmaxPair<Row> find_softmaxes(thread Row& row) {
     of_targets.add(cursor, row.targets(cursor));
   }
   const auto q = row.softmax(of_inputs);
-  const auto p = row.softmax(of_targets);
-  return SoftmaxPair<Row>{
-      q,
-      p,
-      q.scaling.scale / p.scaling.scale,
-      log_quotient(q.sum(), p.sum(), q.sum_without_max - p.sum_without_max)};
+  return pair_of(q, row.softmax(of_targets));
 }

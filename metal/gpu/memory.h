@@ -12,6 +12,11 @@ INLINE Pack load(device T* from, int64_t index) {
 }
 
 template <typename T>
+INLINE float load_one(device T* from, int64_t index) {
+  return static_cast<float>(from[index]);
+}
+
+template <typename T>
 INLINE Pack
 load_through(device T* from, threadgroup Block<T>* cached, bool fills) {
   Block<T> block;

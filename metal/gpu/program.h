@@ -19,6 +19,7 @@ using Input = LOSS_INPUT;
 using Target = LOSS_TARGET;
 using Float = float;
 using Integer = int64_t;
+using Index = int32_t;
 using Boolean = bool;
 
 struct Buffers {

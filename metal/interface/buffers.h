@@ -11,6 +11,9 @@
   X(kLabels,       labels,        Integer, kPerRow)                            \
   X(kMask,         mask,          Boolean, kPerRow)                            \
   X(kClassWeights, class_weights, Float,   kPerClass)                          \
+  X(kTopIndices,   top_indices,   Index,   kPerEntry)                          \
+  X(kTopLogProbs,  top_log_probs, Float,   kPerEntry)                          \
+  X(kTopOrder,     top_order,     Index,   kPerEntry)                          \
   X(kCotangent,    cotangent,     Float,   kPerResult)                         \
   /* What a kernel writes. */                                                  \
   X(kResult,       result,        Float,   kPerResult)                         \
@@ -27,6 +30,7 @@ enum Extent {
   kPerElement, // (rows, classes)
   kPerRow, // (rows)
   kPerClass, // (classes)
+  kPerEntry, // (rows, K), for a list of some of the classes.
   kPerResult, // As the table of losses declares.
   kPerPart, // (rows, kMaxPartials, parts), for a split row's partial results.
 };

@@ -7,6 +7,7 @@
   X(z_loss,          0)                                                        \
   X(shards,          1)   /* How many ranks the classes are split over. */     \
   X(eps,             0)   /* Added to a probability before its logarithm. */   \
+  X(has_tail,        1)   /* Whether top-k KL counts the other classes. */     \
   X(beta,            0.5) /* The targets' share of the mixture in JS. */       \
   X(one_minus_beta,  0.5) /* Rounded by itself, as beta may be close to 1. */
 // clang-format on

@@ -4,6 +4,7 @@ struct Params {
   int64_t rows;
   int64_t classes;
   int32_t columns; // Results for each row.
+  int32_t entries; // Of each row's list of classes, if there is one.
   int32_t bound_buffers; // Bit n is set if the launch has buffer n.
 
   // A long row is split into parts, and each part goes to one team of threads.
@@ -47,7 +48,7 @@ enum Gradient { kNoGradient, kNewBuffer, kInPlace };
 enum Limits {
   // What a loss may use of a split row: passes, and floats between the stages.
   kMaxPasses = 3,
-  kMaxPartials = 8,
+  kMaxPartials = 16,
   // Threadgroup memory for reductions: two rounds of one float per simdgroup.
   kScratchFloats = 64,
 };

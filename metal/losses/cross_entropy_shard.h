@@ -19,10 +19,7 @@ INLINE void cross_entropy_shard(thread Row& row) {
   // A shard may hold only -inf, as long as another has a finite logit.
   Softmax softmax = row.reduce(reducer);
   const bool is_empty = softmax.row_max == -kInfinity;
-  if (is_empty) {
-    softmax.row_max = 0.0f;
-    softmax.sum_without_max -= softmax.sum_without_max; // A NaN stays.
-  }
+  softmax.allow_empty();
   const float true_max = row.reduce(best).value;
 
   const LossAndMass own = finish_cross_entropy(

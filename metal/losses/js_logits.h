@@ -31,7 +31,7 @@ INLINE JsTerms js_terms(PairPack c, const constant Params* params) {
 template <typename Row>
 INLINE void js_logits(thread Row& row) {
   const bool counted = row.apply_mask();
-  const SoftmaxPair<Row> pair = find_softmaxes(row);
+  const auto pair = find_softmaxes(row);
   const float cotangent = row.cotangent();
 
   SoftmaxVjpReducer input_sums;

@@ -2,7 +2,7 @@
 template <typename Row>
 INLINE void kl_logits(thread Row& row) {
   const bool counted = row.apply_mask();
-  const SoftmaxPair<Row> pair = find_softmaxes(row);
+  const auto pair = find_softmaxes(row);
   const Scaling scaling = row.scaling_of(kInputs);
   const float cotangent = row.cotangent();
   const float factor = cotangent * scaling.grad_scale();
@@ -10,16 +10,13 @@ INLINE void kl_logits(thread Row& row) {
   // The targets' gradient needs the finished sum, and so a third pass.
   const bool has_third_pass = row.params->targets_grad;
 
-  // Each term also takes its q - p. Those add up to 0, but with them no term is
-  // negative, and the rounding errors of the two softmaxes cancel.
   Sum sum;
   SoftmaxVjpReducer vjp_sums;
   for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
     const PairPack c = pair.at(row, cursor);
-    const Pack terms = weigh(c.p, c.log_ratio);
-    sum.add(terms + c.excess);
+    sum.add(c.kl_terms());
     if (has_third_pass) {
-      vjp_sums.add(pair.of_targets, c.targets, terms);
+      vjp_sums.add(pair.of_targets, c.targets, weigh(c.p, c.log_ratio));
     } else if (row.params->inputs_grad) {
       row.set_inputs_grad(
           cursor,

@@ -9,42 +9,58 @@
 //   NO_KERNEL, every back end runs the reference formula.
 // - The operands that it needs, and those that it may be given, from
 //   interface/buffers.h.
+// - How many operands get gradients: none, the inputs, or the targets too.
 // - How many results it has for each row, or kElementwise for one per class.
 // clang-format off
 #define FOR_EACH_LOSS(X)                                                       \
   X(cross_entropy, BOTH_PATHS,                                                 \
-    {kInputs, kLabels},  {kClassWeights}, 1)                                   \
+    {kInputs, kLabels},  {kClassWeights}, 1, 1)                                \
   X(cross_entropy_shard, GENERAL_PATH,                                         \
-    {kInputs, kLabels},  {kClassWeights}, kShardColumns)                       \
+    {kInputs, kLabels},  {kClassWeights}, 1, kShardColumns)                    \
   X(soft_cross_entropy, GENERAL_PATH,                                          \
-    {kInputs, kTargets}, {kClassWeights}, 1)                                   \
+    {kInputs, kTargets}, {kClassWeights}, 2, 1)                                \
   X(token_stats, BOTH_PATHS,                                                   \
-    {kInputs, kLabels},  {},              kStatColumns)                        \
+    {kInputs, kLabels},  {},              1, kStatColumns)                     \
   X(kl_probs, GENERAL_PATH,                                                    \
-    {kInputs, kTargets}, {kMask},         1)                                   \
+    {kInputs, kTargets}, {kMask},         2, 1)                                \
   X(kl_probs_elementwise, GENERAL_PATH,                                        \
-    {kInputs, kTargets}, {},              kElementwise)                        \
+    {kInputs, kTargets}, {},              2, kElementwise)                     \
   X(kl_logits_and_probs, BOTH_PATHS,                                           \
-    {kInputs, kTargets}, {kMask},         1)                                   \
+    {kInputs, kTargets}, {kMask},         2, 1)                                \
   X(kl_logits, BOTH_PATHS,                                                     \
-    {kInputs, kTargets}, {kMask},         1)                                   \
+    {kInputs, kTargets}, {kMask},         2, 1)                                \
   X(js_logits, BOTH_PATHS,                                                     \
-    {kInputs, kTargets}, {kMask},         1)                                   \
+    {kInputs, kTargets}, {kMask},         2, 1)                                \
+  X(compare, BOTH_PATHS,                                                       \
+    {kInputs, kTargets, kLabels}, {},     0, kComparisonColumns)               \
+  X(top_k_kl, BOTH_PATHS,                                                      \
+    {kInputs, kTopIndices, kTopLogProbs, kTopOrder}, {kMask}, 1, 1)            \
   X(js_probs, NO_KERNEL,                                                       \
-    {kInputs, kTargets}, {kMask},         1)                                   \
+    {kInputs, kTargets}, {kMask},         2, 1)                                \
   X(kl_logits_and_probs_elementwise, NO_KERNEL,                                \
-    {kInputs, kTargets}, {},              kElementwise)                        \
+    {kInputs, kTargets}, {},              2, kElementwise)                     \
   X(kl_logits_elementwise, NO_KERNEL,                                          \
-    {kInputs, kTargets}, {},              kElementwise)                        \
+    {kInputs, kTargets}, {},              2, kElementwise)                     \
   X(js_logits_elementwise, NO_KERNEL,                                          \
-    {kInputs, kTargets}, {},              kElementwise)                        \
+    {kInputs, kTargets}, {},              2, kElementwise)                     \
   X(js_probs_elementwise, NO_KERNEL,                                           \
-    {kInputs, kTargets}, {},              kElementwise)
+    {kInputs, kTargets}, {},              2, kElementwise)
 // clang-format on
 
 enum { kElementwise = 0 };
 
 enum Stat { kLogProb, kEntropy, kLogSumExp, kPrediction, kStatColumns };
+
+enum ComparisonColumn {
+  kForwardKl,
+  kReverseKl,
+  kTotalVariation,
+  kInputsLogProb,
+  kTargetsLogProb,
+  kInputsPrediction,
+  kTargetsPrediction,
+  kComparisonColumns,
+};
 
 enum ShardColumn {
   kShardLoss, // Under the shard's own softmax.
@@ -66,5 +82,7 @@ enum ShardColumn {
 #include "kl_logits_and_probs.h"
 #include "kl_logits.h"
 #include "js_logits.h"
+#include "compare.h"
+#include "top_k_kl.h"
 // clang-format on
 #endif

@@ -15,14 +15,14 @@ INLINE void token_stats(thread Row& row) {
   const auto softmax = row.softmax(reducer);
   const float label_offset = row.reduce(label.picked) - softmax.row_max;
   const float mean_offset = softmax.weighted_sum / softmax.sum();
-  const float prediction = row.reduce(best).index;
+  const float predicted = prediction(softmax, row.reduce(best));
 
   const float log_sum = softmax.log_sum();
   const float stats[kStatColumns] = {
       (scaling.scale * label_offset - log_sum) * label.weight,
       log_sum - scaling.scale * mean_offset,
       softmax.logsumexp(),
-      log_sum == log_sum ? prediction : -1.0f};
+      predicted};
   UNROLL for (int stat = 0; stat < kStatColumns; ++stat) {
     const float ignored = stat == kPrediction ? -1.0f : 0.0f;
     row.set_result(label.counted ? stats[stat] : ignored, stat);

@@ -49,8 +49,9 @@ class Selection:
             return x[chunk]
         _, order, _, *in_use = self.arrays
         rows = x[order[chunk]]
-        # Where no token counts, there is none to repeat.
-        return mx.where(in_use[0][0], rows, mx.array(is_float(x), x.dtype)) if in_use else rows
+        # Where no token counts, there is none to repeat. As a label or an index, -1 is harmless.
+        filler = -1 if mx.issubdtype(x.dtype, mx.signedinteger) else is_float(x)
+        return mx.where(in_use[0][0], rows, mx.array(filler, x.dtype)) if in_use else rows
 
     def gather_cotangent(self, x: mx.array) -> mx.array:
         """Returns the cotangent of every slot, which is 0 for a spare one."""

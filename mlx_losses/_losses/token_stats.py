@@ -9,12 +9,9 @@ from .._arguments.call import Call, StreamOrDevice
 from .._arguments.labels import Targets, as_labels, explain_shapes, read_targets
 from .._arguments.scaling import Scaling
 from .._chunked.rows import map_rows
-from .._lazy.logits import LazyLogits, Logits, LogitsGraph, fuse_scaling, read_logits
-from .columns import split_columns
+from .._lazy.logits import LazyLogits, Logits, fuse_scaling, read_logits
+from .columns import as_prediction, check_predictable, split_columns
 from .record import Record
-
-# The kernel hands the prediction over as a float32.
-_MOST_CLASSES = 2**24
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, init=False)
@@ -71,23 +68,18 @@ def token_stats(
 
 def token_stats_of(call: Call, logits: Logits, labels: mx.array, scaling: Scaling) -> TokenStats:
     """Computes `token_stats` from arguments that have been read."""
-    if not 1 <= logits.shape[-1] <= _MOST_CLASSES:
-        raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {logits.shape[-1]}.")
+    check_predictable(call, logits.shape[-1])
     logits, scaling = fuse_scaling(logits, scaling)
-    s, options = call.stream, _core.Options(inputs_scaling=scaling)
+    options = _core.Options(inputs_scaling=scaling)
 
     def row_loss(inputs: mx.array, labels: mx.array) -> list[mx.array]:
         return split_columns(call, call.apply("token_stats", options, inputs=inputs, labels=labels))
 
     # The columns are in the order of `Stat` in metal/losses/table.h.
     log_prob, entropy, logsumexp, prediction = map_rows(call, row_loss, [logits], labels)
-    prediction = mx.stop_gradient(prediction, stream=s)
-    if isinstance(logits, LogitsGraph):  # Rows that no kernel saw hold 0 or NaN.
-        with mx.stream(s):
-            prediction = mx.where((labels >= 0) & (prediction >= 0), prediction, -1)
     return TokenStats(
         log_prob=log_prob,
         entropy=entropy,
         logsumexp=logsumexp,
-        prediction=prediction.astype(mx.int32, stream=s),
+        prediction=as_prediction(call, prediction, labels),
     )

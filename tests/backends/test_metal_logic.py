@@ -42,8 +42,9 @@ def test_variants(sanitizer, thread_limit):
         for case in cases(thread_limit):
             assert check.check_case(case, repeats=1).passed, str(case)
             loss_only, with_gradients, in_place = _core.take_kernel_counts()
-            assert (loss_only, with_gradients) == (1, 2)
-            assert in_place > 0
+            has_gradients = check.LOSSES[case.variant.kernel].gradients > 0
+            assert (loss_only, with_gradients) == ((1, 2) if has_gradients else (3, 0))
+            assert (in_place > 0) == has_gradients
 
 
 @pytest.mark.parametrize("kernel", check.LOSSES)
@@ -120,7 +121,7 @@ def test_a_broken_kernel_is_caught(sanitizer, edit, complaint):
     [
         without(" barrier();", 0),
         without("*cached = block;", 0),
-        lambda source: source.replace("buffer(5)", "buffer(9)"),
+        lambda source: source.replace("buffer(8)", "buffer(12)"),
         lambda source: re.sub(r"(X\(z_loss,.*\n)(.*\n)", r"\2\1", source),
     ],
     ids=["no barrier", "nothing cached", "wrong buffer index", "wrong scalar layout"],

@@ -15,7 +15,7 @@ import mlx_losses as ml
 from mlx_losses import _core
 
 from support import heads
-from support.arrays import labels, log_softmax, normal
+from support.arrays import labels, log_softmax, normal, top_k
 from support.back_ends import on_every_back_end, on_the_cpu, on_the_reference
 from support.graphs import matmuls, ops
 from support.heads import CLASSES, PROJECTIONS, TOKENS, WIDTH, WRAPS, Model, assert_same_step
@@ -244,6 +244,10 @@ LOSSES = {
     "a number for targets": lambda f, x, _: ml.js_div(f(x), 0.0, space="logits"),
     "js_div": lambda f, x, y: ml.js_div(f(x), f(y), space="logits", beta=0.3, mask=MASK),
     "reverse KL": lambda f, x, y: ml.js_div(f(x), f(y), space="logits", beta=1, reduction="sum"),
+    "top-k": lambda f, x, _: ml.top_k_kl_div(f(x), *top_k(x.shape, 9), temperature=2, mask=MASK),
+    "top-k, renormalized": lambda f, x, _: ml.top_k_kl_div(
+        f(x), *top_k(x.shape, 9), "mean", tail="renormalize"
+    ),
     "terms": lambda f, x, y: ml.kl_div(f(log_softmax(x)), f(-abs(y)), reduction="elementwise"),
 }
 

@@ -204,14 +204,14 @@ def test_the_reference_needs_no_check(command, checked_cases, monkeypatch):
 @pytest.mark.parametrize(
     "fault, compiler_error, phrase",
     [
-        ("buffer(7)", "", "The kernel mlx_losses_cross_entropy_float32_fast is wrong"),
-        ("buffer(5)", "error: no such thing", "no such thing"),
+        ("buffer(10)", "", "The kernel mlx_losses_cross_entropy_float32_fast is wrong"),
+        ("buffer(8)", "error: no such thing", "no such thing"),
     ],
     ids=["wrong", "does not compile"],
 )
 def test_a_bad_kernel_stops_it(command, checked_cases, tmp_path, fault, compiler_error, phrase):
     device = emulator.gpu(
-        None, "mlx_losses_cross_entropy_float32", lambda s: s.replace("buffer(5)", fault)
+        None, "mlx_losses_cross_entropy_float32", lambda s: s.replace("buffer(8)", fault)
     )
     with (
         emulator.running(device, compiler_error=compiler_error),

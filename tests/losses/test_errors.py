@@ -175,6 +175,43 @@ def test_linear_divergences(function, teacher, options, phrases):
     expect(ValueError, function, (H, W, *teacher), options, phrases)
 
 
+@pytest.mark.parametrize(
+    "arguments, phrases",
+    [
+        ((X, mx.zeros((4, 6)), T), ["(4, 5)", "(4, 6)", "same vocabulary size"]),
+        ((X, X[0], T), ["(5,)", "must be equal in shape"]),
+        ((X, X, T[:3]), ["(3,)", "indices of shape (4,)"]),
+        ((X, X, X[:, 0]), ["integers, not float32"]),
+        ((X[:, :0], X[:, :0], T), ["1 to 16777216 classes, not 0"]),
+    ],
+)
+def test_compare(arguments, phrases):
+    expect(ValueError, ml.compare, arguments, {}, phrases)
+
+
+K = mx.zeros((4, 2), mx.int32)
+
+
+@pytest.mark.parametrize(
+    "arguments, options, phrases",
+    [
+        ((X, X[:, :2], K), {}, ["indices must be integers, not float32"]),
+        ((X, K, K), {}, ["log_probs must be floats, not int32"]),
+        ((X, K[:3], X[:3, :2]), {}, ["(3, 2)", "(4, 5)", "shape (4, K)"]),
+        ((X[0], K[0, 0], X[0, 0]), {}, ["shape (K)"]),
+        ((X, K[:, :0], X[:, :0]), {}, ["K at least 1"]),
+        ((X, K, X), {}, ["(4, 5)", "the shape of indices, (4, 2)"]),
+        ((X[:, :0], K, X[:, :2]), {}, ["no classes"]),
+        ((X, K, X[:, :2]), {"tail": "drop"}, ["'bucket', 'renormalize'"]),
+        ((X, K, X[:, :2], "elementwise"), {}, ["reduction must be one of"]),
+        ((X, K, X[:, :2]), {"temperature": 0}, ["temperature must be positive"]),
+        ((X, K, X[:, :2]), {"mask": T}, ["mask must be booleans"]),
+    ],
+)
+def test_top_k_kl_div(arguments, options, phrases):
+    expect(ValueError, ml.top_k_kl_div, arguments, options, phrases)
+
+
 def test_lazy():
     logits = H @ W.T
     expect(TypeError, ml.lazy, (np.zeros((4, 5)),), {}, ["logits must be an mx.array", "ndarray"])

@@ -14,7 +14,7 @@ from mlx_losses._commands.measure import peak_bytes, unshared_copy
 
 from support import ROOT
 from support.against_oracle import check_cross_entropy, check_kl_div
-from support.arrays import FLOATS, SPACES, in_space, labels, normal
+from support.arrays import FLOATS, SPACES, in_space, labels, normal, top_k
 from support.back_ends import on_every_back_end, on_every_kernel, on_the_cpu
 from support.compiler import run_with_mlx
 from support.skips import linux_only
@@ -75,6 +75,7 @@ LOSSES = {
     "token_stats": ("logits", lambda x, _: ml.token_stats(x, [3, -1]).entropy.sum(), [0]),
     "mixed": ("probs", lambda x, t: ml.kl_div(x, t, target_space="logits").sum(), [0, 1]),
     "js_div": ("logits", lambda x, t: ml.js_div(x, t, space="logits").sum(), [0, 1]),
+    "top-k": ("logits", lambda x, _: ml.top_k_kl_div(x, *top_k(x.shape, 5)).sum(), [0]),
     "elementwise": ("probs", divergence("probs", "elementwise"), [0, 1]),
 }
 
@@ -160,13 +161,25 @@ def test_logits_of_two_losses_get_the_sum(back_end, wrap):
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     "name",
-    ["plain", "masked", "options", "weighted mean", "soft", "stats", "kl_div", "mixed", "js_div"],
+    [
+        "plain",
+        "masked",
+        "options",
+        "weighted mean",
+        "soft",
+        "stats",
+        "kl_div",
+        "mixed",
+        "js_div",
+        "top-k",
+    ],
 )
 def test_memory_beyond_the_gradient_is_under_one_percent(back_end, no_buffer_cache, name, wrap):
     logits, teacher = (normal((4, 32, 32000), dtype=mx.bfloat16, seed=seed) for seed in (0, 1))
     targets, mask, by_class = labels((4, 32), 32000), normal((4, 32)) > 0, mx.ones(32000)
     mx.eval(logits, teacher, targets, mask, by_class)
     options = {"label_smoothing": 0.1, "class_weights": by_class, "z_loss": 1e-4, "softcap": 30}
+    best = top_k(logits.shape, 64) if name == "top-k" else None
     no_z_loss = {**options, "z_loss": 0}
     loss = {
         "plain": lambda x: ml.cross_entropy(x, targets, reduction="mean"),
@@ -178,6 +191,7 @@ def test_memory_beyond_the_gradient_is_under_one_percent(back_end, no_buffer_cac
         "kl_div": lambda x: ml.kl_div(x, teacher, reduction="mean", space="logits"),
         "mixed": lambda x: ml.kl_div(x, teacher, space="logits", target_space="log_probs").sum(),
         "js_div": lambda x: ml.js_div(x, teacher, space="logits", temperature=2).sum(),
+        "top-k": lambda x: ml.top_k_kl_div(x, *best, "mean"),
     }[name]
     forward, both, percent = wrap(loss), wrap(mx.value_and_grad(loss)), logits.nbytes / 100
     assert peak_bytes(forward(logits)) < percent
@@ -185,6 +199,12 @@ def test_memory_beyond_the_gradient_is_under_one_percent(back_end, no_buffer_cac
     # Not inside the assertion, where pytest would hold on to the copy.
     donated = both(unshared_copy(logits))
     assert peak_bytes(donated) < percent
+
+
+def test_compare_takes_under_one_percent_of_the_logits(back_end, no_buffer_cache):
+    arrays = [normal((128, 32000), dtype=mx.bfloat16, seed=seed) for seed in (0, 1)]
+    mx.eval(arrays, targets := labels((128,), 32000))
+    assert peak_bytes(ml.compare(*arrays, targets)) < arrays[0].nbytes / 100
 
 
 def test_a_weighted_mean_with_a_z_loss_copies_only_the_class_weights(back_end, no_buffer_cache):

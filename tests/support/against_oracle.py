@@ -107,3 +107,32 @@ def check_js_div(back_end, inputs, targets, space, reduction="none", **options):
     return _check_pair(
         back_end, loss_of, oracle_of, inputs, targets, elementwise, has_kernel, SLACK
     )
+
+
+def check_compare(back_end, logits, reference, targets):
+    _core.take_kernel_counts()
+    got = ml.compare(logits, reference, targets)
+    want = oracle.compare(*map(to_numpy, (logits, reference, targets)))
+    assert vars(got).keys() == want.keys()
+    for name, field in vars(got).items():
+        assert field.dtype == (mx.int32 if "prediction" in name else mx.float32)
+        assert loss_error(field, want[name], 0 if "log_prob" in name else SLACK) <= 1, name
+        assert "prediction" not in name or np.array_equal(field, want[name])
+    back_end.assert_ran(loss_only=1)
+    return got
+
+
+def check_top_k_kl_div(back_end, logits, indices, log_probs, **options):
+    def loss_of(x):
+        return ml.top_k_kl_div(x, indices, log_probs, **options)
+
+    _core.take_kernel_counts()
+    cotangent = cotangent_for(logits.shape[:-1])
+    want = oracle.top_k_kl_div(*map(to_numpy, (logits, indices, log_probs, cotangent)), **options)
+    (loss,), (grad,) = mx.vjp(loss_of, [logits], [cotangent])
+    assert (loss.dtype, grad.dtype) == (mx.float32, logits.dtype)
+    assert loss_error(loss, want.loss, SLACK) <= 1
+    assert loss_error(loss_of(logits), want.loss, SLACK) <= 1
+    assert field_error(grad, want.inputs_grad) <= 1
+    back_end.assert_ran(loss_only=1, with_gradients=1)
+    return loss, grad

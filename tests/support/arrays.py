@@ -52,3 +52,11 @@ def cotangent_for(shape):
 
 def log_softmax(x):
     return x - mx.logsumexp(x, -1, keepdims=True)
+
+
+def top_k(shape, k, scale=3.0, seed=1):
+    """Returns a teacher's `k` best classes, in a random order, and their log-probabilities."""
+    random = np.random.default_rng(seed)
+    log_probs = oracle.log_softmax(random.standard_normal(shape) * scale)
+    indices = random.permuted(np.argsort(-log_probs)[..., :k].astype(np.int32), axis=-1)
+    return mx.array(indices), mx.array(np.take_along_axis(log_probs, indices, -1))

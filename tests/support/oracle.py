@@ -14,23 +14,23 @@ def _weigh(weight, value):
     return np.where(weight == 0, 0, weight * value)
 
 
-def _is_peak(x):
+def _is_max(x):
     return np.arange(x.shape[-1]) == x.argmax(-1)[..., None]
 
 
 @np.errstate(all="ignore")
 def log_softmax(x):
     shifted = x - x.max(-1, keepdims=True)
-    # The peak's 1 stays out of the sum, so that a confident row keeps its digits.
-    rest = (np.exp(shifted) - _is_peak(x)).sum(-1, keepdims=True)
+    # The max's 1 stays out of the sum, so that a confident row keeps its digits.
+    rest = (np.exp(shifted) - _is_max(x)).sum(-1, keepdims=True)
     return shifted - np.log1p(rest)
 
 
 def _through_softmax(log_probs, by_log_probs):
-    """The gradient of logits. It sums to 0, which gives the peak's without cancellation."""
+    """The gradient of logits. It sums to 0, which gives the max's without cancellation."""
     grad = by_log_probs - np.exp(log_probs) * by_log_probs.sum(-1, keepdims=True)
-    others = grad * ~_is_peak(log_probs)
-    return np.where(_is_peak(log_probs), -others.sum(-1, keepdims=True), grad)
+    others = grad * ~_is_max(log_probs)
+    return np.where(_is_max(log_probs), -others.sum(-1, keepdims=True), grad)
 
 
 @np.errstate(all="ignore")
@@ -139,3 +139,43 @@ def js_div(inputs, targets, cotangent, space, beta=0.5, temperature=1.0):
             grad = np.where(p == 0, 0, grad / p)
         grads.append(_through_softmax(log_p, grad) / temperature if space == "logits" else grad)
     return Answer(terms if elementwise else terms.sum(-1), *grads)
+
+
+@np.errstate(all="ignore")
+def compare(logits, reference, labels):
+    """Returns the fields by name."""
+    log_q, log_p = log_softmax(logits), log_softmax(reference)
+    q, p, one_hot = np.exp(log_q), np.exp(log_p), _one_hot(labels, logits.shape[-1])
+    validity = np.where(labels < logits.shape[-1], 1, np.nan)
+    fields = {
+        "kl": _weigh(p, log_p - log_q).sum(-1),
+        "reverse_kl": _weigh(q, log_q - log_p).sum(-1),
+        "total_variation": np.abs(p - q).sum(-1) / 2,
+        "log_prob": _weigh(one_hot, log_q).sum(-1) * validity,
+        "reference_log_prob": _weigh(one_hot, log_p).sum(-1) * validity,
+    }
+    fields = {name: np.where(labels < 0, 0, x) for name, x in fields.items()}
+    for name, logs in [("prediction", log_q), ("reference_prediction", log_p)]:
+        fields[name] = np.where((labels < 0) | np.isnan(logs).any(-1), -1, logs.argmax(-1))
+    return fields
+
+
+@np.errstate(all="ignore")
+def top_k_kl_div(logits, indices, log_probs, cotangent, tail="bucket", temperature=1.0):
+    loss, grad = np.zeros(cotangent.shape), np.zeros(logits.shape)
+    for row in np.ndindex(cotangent.shape):
+        listed, log_p = indices[row][indices[row] >= 0], log_probs[row][indices[row] >= 0]
+        z = logits[row] / temperature
+        others = np.delete(np.arange(len(z)), listed)
+        log_p = log_p - max(np.logaddexp.reduce(log_p), 0)
+        if tail == "renormalize" or not len(others):
+            z[others], log_p = -np.inf, log_p - np.logaddexp.reduce(log_p)
+        log_q, by_log_q = log_softmax(z), np.zeros(len(z))
+        loss[row] = _weigh(np.exp(log_p), log_p - log_q[listed]).sum()
+        by_log_q[listed] = -np.exp(log_p)
+        if tail == "bucket" and len(others) and (rest := 1 - np.exp(log_p).sum()) > 1e-15:
+            log_q_rest = np.logaddexp.reduce(log_q[others])
+            loss[row] += rest * (np.log(rest) - log_q_rest)
+            by_log_q[others] = -rest * np.exp(log_q[others] - log_q_rest)
+        grad[row] = cotangent[row] * _through_softmax(log_q, by_log_q) / temperature
+    return Answer(loss, grad)

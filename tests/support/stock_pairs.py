@@ -5,7 +5,7 @@ import mlx.nn as nn
 
 import mlx_losses as ml
 
-from support.arrays import labels, log_softmax, normal
+from support.arrays import labels, log_softmax, normal, top_k
 
 ROWS, WIDTH, CLASSES = 6, 4, 8
 
@@ -92,6 +92,21 @@ def _js_div():
         q, p = (mx.exp(log_softmax(2 * x @ w.T)) for x in (h, mx.sin(h)))
         m = 0.3 * p + 0.7 * q
         return (0.3 * p * mx.log(p / m) + 0.7 * q * mx.log(q / m)).sum(-1)
+
+    return ours, stock
+
+
+def _top_k_kl_div(through):
+    indices, log_probs = top_k((ROWS, CLASSES), 3, scale=1)
+
+    def ours(h, w):
+        return ml.top_k_kl_div(through(h @ w.T), indices, log_probs, temperature=2)
+
+    def stock(h, w):
+        one_hots = indices[..., None] == mx.arange(CLASSES)
+        log_q = (one_hots * log_softmax(h @ w.T / 2)[:, None]).sum(-1)
+        p_rest, q_rest = (1 - mx.exp(logs).sum(-1) for logs in (log_probs, log_q))
+        return (mx.exp(log_probs) * (log_probs - log_q)).sum(-1) + p_rest * mx.log(p_rest / q_rest)
 
     return ours, stock
 
@@ -183,6 +198,7 @@ CHUNKED_PAIRS = {
     "kl_div": _linear_divergence(ml.linear_kl_div, 0),
     "js_div": _linear_divergence(ml.linear_js_div, 0.5),
     "lazy, with steps": _lazy_with_steps(),
+    "lazy top-k": _top_k_kl_div(lambda logits: ml.lazy(logits, chunk_size=2)),
     "lazy on both sides": _masked_kl_div(lambda logits: ml.lazy(logits, chunk_size=2)),
 }
 
@@ -194,6 +210,7 @@ PAIRS = {
     "js_logits": _js_div(),
     "kl_logits": _kl_div("logits", "none"),
     "kl_masked": _masked_kl_div(lambda logits: logits),
+    "top_k": _top_k_kl_div(lambda logits: logits),
     "kl_log_probs": _kl_div("log_probs", "none"),
     "kl_probs_elementwise": _kl_div("probs", "elementwise"),
 }

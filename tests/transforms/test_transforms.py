@@ -84,10 +84,14 @@ def whole_losses(reduction):
     def js_div(x, y):
         return ml.js_div(x, y, reduction=reduction, space="logits", temperature=2).sum()
 
-    return [cross_entropy, soft, stats, mixed, js_div, *map(divergence, SPACES)]
+    def top_k(x, y):
+        classes = y.argmax(-1, keepdims=True)
+        return ml.top_k_kl_div(x, classes, -mx.abs(y).max(-1, keepdims=True), reduction).sum()
+
+    return [cross_entropy, soft, stats, mixed, js_div, top_k, *map(divergence, SPACES)]
 
 
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", range(9))
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 def test_built_in_reductions_take_one_kernel(back_end, reduction, number):
     mx.eval(
@@ -108,7 +112,7 @@ def test_built_in_mean_under_transforms(back_end, name):
     assert_same_trees(results(ml.cross_entropy), results(nn.losses.cross_entropy))
 
 
-@pytest.mark.parametrize("number", range(8))
+@pytest.mark.parametrize("number", range(9))
 @on_devices_and_references
 def test_shapeless_compile_follows_rows_and_classes(back_end, number):
     traces, step = [], mx.value_and_grad(whole_losses("mean")[number])
@@ -193,7 +197,8 @@ def test_stream_argument_holds_for_every_op(back_end):
     )
     by_class, by_row = mx.ones(4, mx.float16), labels((3, 4), 5)
     options = {"class_weights": by_class, "z_loss": 1, "softcap": 2, "stream": stream}
-    mx.eval(x, targets, weights, probs, by_class, by_row)
+    listed, log_probs, counted = by_row[..., None].astype(mx.int64), -mx.ones((3, 4, 1)), by_row > 1
+    mx.eval(x, targets, weights, probs, by_class, by_row, listed, log_probs, counted)
 
     # A stream belongs to the thread that made it, so an op on the default stream of a thread
     # that has ended cannot be evaluated.
@@ -205,6 +210,8 @@ def test_stream_argument_holds_for_every_op(back_end):
             ml.cross_entropy(x, targets, None, 1, 0.1, "mean", **options),
             vars(ml.token_stats(x, by_row, ignore_index=1, stream=stream)),
             ml.js_div(x, probs, 1, "mean", space="logits", weights=weights, stream=stream),
+            vars(ml.compare(x, probs, by_row, stream=stream)),
+            ml.top_k_kl_div(x, listed, log_probs, "mean", mask=counted, stream=stream),
             ml.js_div(probs, probs, space="probs", stream=stream),
             ml.kl_div(probs, probs, 0, "elementwise", space="probs", stream=stream),
         ]

@@ -11,6 +11,7 @@ struct Buffers {
   using TargetPointer = Pointer;
   using FloatPointer = float*;
   using IntegerPointer = const int64_t*;
+  using IndexPointer = const int32_t*;
   using BooleanPointer = const bool*;
 
 #define BUFFER_FIELD(number, name, Element, extent) Element##Pointer name;
@@ -22,6 +23,7 @@ INLINE Buffers typed(const Memory& memory) {
   auto Target = [&](void* data) { return Pointer{data, memory.target_type}; };
   using Float = Buffers::FloatPointer;
   using Integer = Buffers::IntegerPointer;
+  using Index = Buffers::IndexPointer;
   using Boolean = Buffers::BooleanPointer;
 #define TYPED(number, name, Element, extent) Element(memory.buffers[number]),
   return {FOR_EACH_BUFFER(TYPED)};

@@ -54,6 +54,16 @@ INLINE Pack load(Pointer from, int64_t index) {
   return load_from_cache(from, index);
 }
 
+INLINE float load_one(Pointer from, int64_t index) {
+  if (from.type == Type::float32) {
+    return read_vector<float>(address(from, index), 0);
+  }
+  const Halves all =
+      read_vector<std::uint16_t>(address(from, index), 0) - Halves{};
+  return (
+      from.type == Type::bfloat16 ? from_bfloat16(all) : from_float16(all))[0];
+}
+
 INLINE void store(Pointer to, int64_t index, Pack values) {
   char* bytes = address(to, index);
   prefetch<true>(to, index, kPrefetchBytes);

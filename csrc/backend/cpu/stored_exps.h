@@ -42,11 +42,21 @@ struct MaxSearch {
   }
 };
 
-template <Type kType, bool kWithWeightedSum>
+// Also keeps the logits that it is given, as they are not those in memory.
+struct SubsetSearch : MaxSearch<false> {
+  float* copy;
+
+  INLINE void add(Cursor cursor, Pack logits) {
+    put_pack(copy + cursor.start, MaxSearch::add(cursor, logits));
+  }
+};
+
+template <Type kType, bool kIsSubset, bool kWithWeightedSum>
 NOINLINE StoredSoftmax
 store_exps(void* row, MaxSearch<kWithWeightedSum> search) {
   const Pointer logits{row, kType};
-  const float row_max = search.running_max[0];
+  const float found = search.running_max[0];
+  const float row_max = kIsSubset ? max(found, lowest()) : found;
   float* const stored = room_for_exps(search.operand);
   Sum sum, weighted_sum;
   auto add = [&](int start, Pack x) __attribute__((always_inline)) {
@@ -69,15 +79,18 @@ store_exps(void* row, MaxSearch<kWithWeightedSum> search) {
   for (; start + kPackSize <= search.classes; start += kPackSize) {
     // The next row's first pass has no arithmetic to hide its waiting behind.
     prefetch<false>(logits, search.classes + start);
-    add(start, load_from_cache(logits, start));
+    add(start,
+        kIsSubset ? get_pack(stored + start) : load_from_cache(logits, start));
   }
   if (const int left = search.classes - start) {
-    add(start, load_range(logits, start, 0, left, -kInfinity));
+    add(start,
+        kIsSubset ? get_pack(stored + start)
+                  : load_range(logits, start, 0, left, -kInfinity));
   }
   Team team;
   // A row with no finite max has no softmax, so its sum becomes NaN.
   const float others = sum.join(team) + (row_max - row_max);
-  return {{search.scaling, row_max, others, weighted_sum.join(team)}, stored};
+  return {{search.scaling, found, others, weighted_sum.join(team)}, stored};
 }
 
 class StoringRow : public Row<Buffers> {
@@ -96,18 +109,26 @@ class StoringRow : public Row<Buffers> {
     return {operand, scaling_of(operand)};
   }
 
-  template <bool kWithWeightedSum>
+  INLINE SubsetSearch subset_reducer() const {
+    return {softmax_reducer(kInputs), room_for_exps(kInputs)};
+  }
+
+  INLINE StoredSoftmax subset_softmax(SubsetSearch search) const {
+    return softmax<true, false>(search);
+  }
+
+  template <bool kIsSubset = false, bool kWithWeightedSum>
   INLINE StoredSoftmax softmax(MaxSearch<kWithWeightedSum> search) const {
     const Pointer logits =
         search.operand == kInputs ? buffers_.inputs : buffers_.targets;
     void* const row = address(logits, origin_);
     switch (logits.type) {
       case Type::bfloat16:
-        return store_exps<Type::bfloat16>(row, search);
+        return store_exps<Type::bfloat16, kIsSubset>(row, search);
       case Type::float16:
-        return store_exps<Type::float16>(row, search);
+        return store_exps<Type::float16, kIsSubset>(row, search);
       default:
-        return store_exps<Type::float32>(row, search);
+        return store_exps<Type::float32, kIsSubset>(row, search);
     }
   }
 

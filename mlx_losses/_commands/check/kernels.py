@@ -13,6 +13,9 @@ from ..._arguments.scaling import Scaling
 from .. import measure
 
 Shape = tuple[int, int]
+Operands = dict[str, mx.array]
+
+_MAY_HAVE_GRADIENTS = ("inputs", "targets")
 
 # One thread, part of a simdgroup, a few simdgroups and a whole threadgroup to a row. Odd lengths
 # leave most rows unaligned.
@@ -41,6 +44,7 @@ class Setting:
     has_softcap: bool = False  # With class weights too, if the loss takes them.
     smoothing: float = 0.125
     has_mask: bool = False
+    has_tail: bool = True
 
     def options(self) -> _core.Options:
         capped = Scaling(0.75, 8.0, caps_infinity=True), Scaling(1.5, 4.0)
@@ -51,6 +55,7 @@ class Setting:
             label_smoothing=self.smoothing,
             z_loss=0.01 if self.smoothing else 0.0,
             eps=2**-10,
+            has_tail=self.has_tail,
             beta=0.25,
             one_minus_beta=0.75,
         )
@@ -64,6 +69,8 @@ def settings(kernel: str) -> list[Setting]:
         found.append(replace(usual[0], has_mask=True))
     if LOSSES[kernel].takes("class_weights"):
         found.append(replace(usual[0], smoothing=0))
+    if LOSSES[kernel].takes("top_indices"):
+        found.append(replace(usual[0], has_tail=False))
     return found
 
 
@@ -91,65 +98,81 @@ class Result:
 
 
 @cache
-def _operands(shape: Shape, has_labels: bool) -> tuple[mx.array, mx.array]:
-    """Makes values that every space admits and every float type holds exactly."""
-    random = np.random.default_rng(0)
+def _every_operand(shape: Shape) -> Operands:
+    """Makes one of each. The inputs and targets fit every space, and every float type exactly."""
+    random, (rows, classes) = np.random.default_rng(0), shape
     inputs = random.integers(1, 256, shape) / 32
     inputs[1:2, -2] = 200  # A lost maximum overflows here.
-    if has_labels:
-        labels = random.integers(0, shape[1], shape[0])
-        labels[2:3] = -1
-        return mx.array(inputs), mx.array(labels)
-    return mx.array(inputs), mx.array(random.integers(1, 256, shape) / 256)
+    labels = random.integers(0, classes, rows)
+    labels[2:3] = -1
+    entries = min(classes // 2, 70)
+    indices = np.stack([random.choice(classes, entries, replace=False) for _ in range(rows)])
+    indices[:, 1] = -1
+    arrays = {
+        "inputs": inputs,
+        "targets": random.integers(1, 256, shape) / 256,
+        "labels": labels,
+        "mask": np.arange(rows) != 2,
+        "class_weights": random.uniform(0.5, 2, classes),
+        "top_indices": indices.astype(np.int32),
+        "top_log_probs": np.log(random.uniform(0.1, 1, indices.shape) / entries),
+        "top_order": indices.argsort(),
+    }
+    return {name: mx.array(array) for name, array in arrays.items()}
 
 
-def _loss(
-    kernel: str, setting: Setting, use_reference: bool, inputs: mx.array, targets: mx.array
-) -> mx.array:
-    """Runs a loss on the default stream, with the optional operands that `setting` asks for."""
-    loss, (rows, classes) = LOSSES[kernel], inputs.shape
-    operands: dict[str, mx.array | None] = {"inputs": inputs}
-    operands["labels" if loss.takes("labels") else "targets"] = targets
-    if setting.has_softcap and loss.takes("class_weights"):
-        operands["class_weights"] = mx.array(np.random.default_rng(2).uniform(0.5, 2, classes))
-    if setting.has_mask:
-        operands["mask"] = mx.array(np.arange(rows) != 2)
+def _operands(kernel: str, setting: Setting, shape: Shape, *types: mx.Dtype | None) -> Operands:
+    """Picks what the loss takes and `setting` asks for, with the inputs and targets in `types`."""
+    is_wanted = {"mask": setting.has_mask, "class_weights": setting.has_softcap}
+    converted = dict(zip(_MAY_HAVE_GRADIENTS, types, strict=True))
+    return {
+        name: x.astype(converted.get(name) or x.dtype)
+        for name, x in _every_operand(shape).items()
+        if LOSSES[kernel].takes(name) and is_wanted.get(name, True)
+    }
+
+
+def _loss(kernel: str, setting: Setting, use_reference: bool, operands: Operands) -> mx.array:
     stream = mx.default_stream(mx.default_device())
-    return _core.apply(kernel, operands, setting.options(), use_reference, stream)
+    return _core.apply(kernel, {**operands}, setting.options(), use_reference, stream)
 
 
-def _run(kernel: str, setting: Setting, use_reference: bool, *operands: mx.array) -> list[mx.array]:
+def _run(kernel: str, setting: Setting, use_reference: bool, operands: Operands) -> list[mx.array]:
     """Returns the loss and its gradients."""
-    shape = _loss(kernel, setting, use_reference, *operands).shape
-    cotangent = mx.array(np.random.default_rng(1).uniform(0.125, 0.375, shape))
-    fixed = [x for x in operands if x.dtype == mx.int64]
-    values, grads = mx.vjp(
-        lambda *moving: _loss(kernel, setting, use_reference, *moving, *fixed),
-        [x for x in operands if x.dtype != mx.int64],
-        [cotangent],
-    )
+    names = _MAY_HAVE_GRADIENTS[: LOSSES[kernel].gradients]
+
+    def loss(*arrays: mx.array) -> mx.array:
+        return _loss(
+            kernel, setting, use_reference, operands | dict(zip(names, arrays, strict=False))
+        )
+
+    if not names:
+        return [loss()]
+    cotangent = mx.array(np.random.default_rng(1).uniform(0.125, 0.375, loss().shape))
+    values, grads = mx.vjp(loss, [operands[name] for name in names], [cotangent])
     return [*values, *grads]
 
 
 @cache
-def _exact(kernel: str, setting: Setting, shape: Shape, has_labels: bool) -> list[_accuracy.Array]:
+def _exact(kernel: str, setting: Setting, shape: Shape) -> list[_accuracy.Array]:
     with mx.stream(mx.Device(mx.cpu)):
-        inputs, targets = _operands(shape, has_labels)
-        targets = targets if has_labels else targets.astype(mx.float64)
-        results = _run(kernel, setting, True, inputs.astype(mx.float64), targets)
-        return [_accuracy.to_numpy(x) for x in results]
+        operands = _operands(kernel, setting, shape, mx.float64, mx.float64)
+        return [_accuracy.to_numpy(x) for x in _run(kernel, setting, True, operands)]
+
+
+def _unshared(operands: Operands) -> Operands:
+    names = operands.keys() & set(_MAY_HAVE_GRADIENTS)
+    return operands | {name: measure.unshared_copy(operands[name]) for name in names}
 
 
 def check_case(case: Case, repeats: int) -> Result:
     """Runs a case into new buffers, then `repeats` times in place, which must give equal bits."""
     variant, kernel, setting = case.variant, case.variant.kernel, case.setting
-    has_labels = variant.target_type is None
-    inputs, targets = _operands(case.shape, has_labels)
-    operands = inputs.astype(variant.input_type), targets.astype(variant.target_type or mx.int64)
-    loss, *grads = first = _run(kernel, setting, False, *operands)
-    alone = _loss(kernel, setting, False, *operands)
+    operands = _operands(kernel, setting, case.shape, variant.input_type, variant.target_type)
+    loss, *grads = first = _run(kernel, setting, False, operands)
+    alone = _loss(kernel, setting, False, operands)
 
-    want, *want_grads = _exact(kernel, setting, case.shape, has_labels)
+    want, *want_grads = _exact(kernel, setting, case.shape)
     if LOSSES[kernel].is_elementwise:
         errors = [_accuracy.field_error(x, want) for x in (loss, alone)]
     else:
@@ -158,7 +181,7 @@ def check_case(case: Case, repeats: int) -> Result:
     errors += map(_accuracy.field_error, grads, want_grads)
 
     def repeats_exactly() -> bool:
-        again = _run(kernel, setting, False, *map(measure.unshared_copy, operands))
+        again = _run(kernel, setting, False, _unshared(operands))
         return all(mx.array_equal(a, b) for a, b in zip(first, again, strict=True))
 
     return Result(max(errors), all(repeats_exactly() for _ in range(repeats)))

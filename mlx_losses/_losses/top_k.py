@@ -1,0 +1,113 @@
+"""KL divergence from a teacher of which only the best classes are known."""
+
+from typing import Literal
+
+import mlx.core as mx
+
+from .. import _core
+from .._arguments import options
+from .._arguments.call import Call, StreamOrDevice, is_float, type_name
+from .._arguments.labels import mask_as_labels
+from .._arguments.scaling import Scaling
+from .._chunked.rows import map_rows
+from .._lazy.logits import LazyLogits, fuse_scaling, read_logits
+from .reduction import REDUCTIONS, reduce
+
+_LARGEST_INT32 = 2**31 - 1
+
+
+def top_k_kl_div(
+    logits: mx.array | LazyLogits,
+    indices: mx.array,
+    log_probs: mx.array,
+    reduction: Literal["none", "mean", "sum"] = "none",
+    *,
+    tail: Literal["bucket", "renormalize"] = "bucket",
+    temperature: float = 1.0,
+    mask: mx.array | None = None,
+    weights: mx.array | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """Computes KL(teacher || student) from the teacher's K best classes.
+
+    Under `mx.grad`, one kernel computes the loss and the gradient of `logits`.
+
+    Args:
+        logits: The student's scores, as an array or from `lazy`, of shape `(..., classes)`.
+        indices: The teacher's classes, of shape `(..., K)`, in any order. A negative one is
+            padding. One that is repeated or past the last class gives NaN.
+        log_probs: The teacher's log-probabilities of those classes. They get no gradient.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the rows that count.
+        tail: What to do with the other classes. `"bucket"` counts them as one more class.
+            `"renormalize"` leaves them out and scales both sides to sum to 1, so raw logits will
+            do for `log_probs`.
+        temperature: Divides `logits` alone. The loss is not multiplied by its square.
+        mask: As in `kl_div`: booleans that mark the rows that count.
+        weights: A factor for each row, in the shape of the `"none"` result.
+        stream: The stream or device to run on.
+
+    Returns:
+        The loss in float32, or in float64 for float64 logits.
+    """
+    call = Call("top_k_kl_div", stream)
+    s, scores = call.stream, read_logits(call, "logits", logits)
+    if scores.shape[call.axis(-1, scores.shape)] == 0:
+        raise call.error(f"logits of shape {scores.shape} have no classes.")
+    _check_entries(call, scores.shape, indices, log_probs)
+    call.choice("reduction", reduction, REDUCTIONS)
+    call.choice("tail", tail, ("bucket", "renormalize"))
+    temperature = options.positive(call, "temperature", temperature)
+    counted = options.mask(call, mask, scores.shape[:-1])
+    labels = None if counted is None else mask_as_labels(call, counted)
+
+    scores, scaling = fuse_scaling(scores, Scaling())
+    chosen = _core.Options(
+        inputs_scaling=scaling.at_temperature(temperature), has_tail=tail == "bucket"
+    )
+
+    def row_loss(
+        x: mx.array, classes: mx.array, values: mx.array, labels: mx.array | None = None
+    ) -> list[mx.array]:
+        losses = call.apply(
+            "top_k_kl",
+            chosen,
+            inputs=x,
+            top_indices=classes,
+            top_log_probs=values,
+            top_order=mx.argsort(classes, -1, stream=s),
+            mask=None if labels is None else mx.greater_equal(labels, 0, stream=s),
+        )
+        return [losses]
+
+    entries = [_as_int32(call, mx.stop_gradient(indices, stream=s)), log_probs]
+    (losses,) = map_rows(call, row_loss, [scores], labels, per_token=entries)
+    return reduce(call, losses, weights, reduction, labels)
+
+
+def _check_entries(
+    call: Call, shape: tuple[int, ...], indices: mx.array, log_probs: mx.array
+) -> None:
+    if not mx.issubdtype(call.array("indices", indices).dtype, mx.integer):
+        raise call.error(f"indices must be integers, not {type_name(indices)}.")
+    if not is_float(call.array("log_probs", log_probs)):
+        raise call.error(f"log_probs must be floats, not {type_name(log_probs)}.")
+    if indices.ndim != len(shape) or indices.shape[:-1] != shape[:-1] or indices.shape[-1] == 0:
+        wanted = ", ".join([*map(str, shape[:-1]), "K"])
+        raise call.error(
+            f"indices of shape {indices.shape} do not fit logits of shape {shape}. Pass shape "
+            f"({wanted}), with K at least 1."
+        )
+    if log_probs.shape != indices.shape:
+        raise call.error(
+            f"log_probs of shape {log_probs.shape} must have the shape of indices, {indices.shape}."
+        )
+
+
+def _as_int32(call: Call, indices: mx.array) -> mx.array:
+    """Converts indices without wrapping around, so that none turns into another class."""
+    s = call.stream
+    if indices.dtype in (mx.uint32, mx.int64, mx.uint64):
+        indices = mx.minimum(indices, _LARGEST_INT32, stream=s)
+    if indices.dtype == mx.int64:
+        indices = mx.maximum(indices, -1, stream=s)
+    return indices.astype(mx.int32, stream=s)
