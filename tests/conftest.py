@@ -59,6 +59,17 @@ def pytest_collection_modifyitems(items):
     items[:] = [test for test in items if not is_misnamed(test)]
 
 
+_PASSED = pytest.StashKey[bool]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Notes that a test ran to its end. Fixtures ask nothing of one that failed or was skipped."""
+    result = yield
+    item.stash[_PASSED] = True
+    return result
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
     use_device(mx.gpu if HAS_GPU else mx.cpu)
@@ -89,7 +100,7 @@ def back_end(request, monkeypatch):
     take_and_note_counts()
     if not chosen.has_kernels:
         assert not any(launches), "a kernel ran in the place of the reference"
-    elif not _needs_no_kernel(request.node):
+    elif _PASSED in request.node.stash and not _needs_no_kernel(request.node):
         assert any(launches), "no kernel ran"
 
 
@@ -99,7 +110,7 @@ def fusion(back_end):
 
 
 @pytest.fixture
-def converting(monkeypatch):
+def converting(request, monkeypatch):
     """Has the CPU convert a small head to float32 by tiles, and fails the test if it did not."""
     use_device(mx.cpu)
     monkeypatch.setattr(_blas, "name", lambda: "a fast one")
@@ -108,7 +119,7 @@ def converting(monkeypatch):
     tiles, convert = [], MatmulRunner._in_float32
     monkeypatch.setattr(MatmulRunner, "_in_float32", lambda m, t: tiles.append(t) or convert(m, t))
     yield
-    assert tiles, "no weight was converted"
+    assert tiles or _PASSED not in request.node.stash, "no weight was converted"
 
 
 @pytest.fixture

@@ -49,9 +49,13 @@ class Selection:
             return x[chunk]
         _, order, _, *in_use = self.arrays
         rows = x[order[chunk]]
+        if not in_use:
+            return rows
         # Where no token counts, there is none to repeat. As a label or an index, -1 is harmless.
         filler = -1 if mx.issubdtype(x.dtype, mx.signedinteger) else is_float(x)
-        return mx.where(in_use[0][0], rows, mx.array(filler, x.dtype)) if in_use else rows
+        # Not a scalar: with one, MLX 0.32.2 maps the gradient of this gather wrongly under vmap.
+        any_counts = in_use[0][:1].reshape([1] * x.ndim)
+        return mx.where(any_counts, rows, mx.array(filler, x.dtype))
 
     def gather_cotangent(self, x: mx.array) -> mx.array:
         """Returns the cotangent of every slot, which is 0 for a spare one."""

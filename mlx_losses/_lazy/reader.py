@@ -228,6 +228,8 @@ def _gathers_tokens(shape: Shape, axes: list[int], sizes: list[int]) -> bool:
 
 def _slices(shape: Shape, start: list[int], step: list[int]) -> list[slice]:
     """Rebuilds slices from their result's shape, as MLX's own stops need not fit the steps."""
+    # MLX 0.32.2 gives a wrong gradient for a strided slice of one element.
+    step = [gap if count > 1 else 1 for count, gap in zip(shape, step, strict=True)]
     stops = [first + count * gap for first, count, gap in zip(start, shape, step, strict=True)]
     return list(map(slice, start, [None if stop < 0 else stop for stop in stops], step))
 

@@ -19,7 +19,7 @@ from support.arrays import labels, log_softmax, normal, top_k
 from support.back_ends import on_every_back_end, on_the_cpu, on_the_reference
 from support.graphs import matmuls, ops
 from support.heads import CLASSES, PROJECTIONS, TOKENS, WIDTH, WRAPS, Model, assert_same_step
-from support.skips import needs_float64_exp
+from support.skips import need_sound_slices, needs_float64_exp
 from support.trees import assert_each_alone, assert_same_trees
 
 # Logits without a head give a warning.
@@ -175,12 +175,23 @@ def through_tails(names):
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("name", TAILS)
 def test_what_follows_the_matmul(back_end, no_buffer_cache, name, wrap):
+    if name == "one token of each row":
+        need_sound_slices()
     tolerance = 1e-3 if name == "a weight that is cast" else 2e-5
     assert_same(through_tails([name]), WRAPS[wrap], tolerance, each_alone=wrap == "eager")
 
 
+def test_a_strided_slice_of_one_token(back_end):
+    def results(cut):
+        return mx.value_and_grad(lambda h: cross_entropy(ml.lazy((h @ w.T)[:, cut])).sum())(h)
+
+    h, w = operands()["h"], operands()["w"]
+    assert_same_trees(results(slice(3, None, 5)), results(slice(3, 4)), 0)
+
+
 @pytest.mark.parametrize("first_seed", range(0, 200, 50))
 def test_random_heads(back_end, first_seed):
+    need_sound_slices()
     for seed in range(first_seed, first_seed + 50):
         draw = random.Random(seed)
         names = draw.choices([*STEPS, *MOVES], k=draw.randint(2, 5))

@@ -29,6 +29,12 @@ def need_module(name):
         lacks(name)
 
 
+def need_sound_slices():
+    """Skips a comparison with MLX's own gradient of a strided slice, where that is wrong."""
+    if mx.grad(lambda x: x[:, 1::9].sum())(mx.zeros((2, 3))).tolist() != [[0, 1, 0]] * 2:
+        pytest.skip("this MLX gives a wrong gradient for a strided slice of one element")
+
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="a check that Linux makes")
 
 needs_float64_exp = pytest.mark.skipif(
