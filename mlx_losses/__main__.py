@@ -7,6 +7,19 @@ from pathlib import Path
 from . import __version__
 
 
+def _add_kld_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--reference", metavar="MODEL", help="a folder or repo; not needed with a full --cache")
+    add("--model", nargs="+", action="extend", required=True, help="the models to judge")
+    add("--text", type=Path, required=True, metavar="FILE", help="what the models read")
+    add("--context", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
+    add("--chunks", type=int, metavar="N", help="use only the first N chunks")
+    add("--cache", type=Path, metavar="DIR", help="keep the reference's results here")
+    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    add("--plot", type=Path, metavar="FILE", help="plot KL against size, as PNG, SVG or PDF")
+    add("--trust-remote-code", action="store_true", help="let a model run code of its own")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m mlx_losses")
     parser.add_argument("--version", action="version", version=f"mlx-losses {__version__}")
@@ -18,7 +31,10 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--large", action="store_true", help="sizes for a GPU with 80 GB")
     about = "check every kernel, a chunked loss and MLX's behaviour on this machine's devices"
     commands.add_parser("check", help=about, description=about)
+    about = "how far each model is from a reference model, by exact KL divergence"
+    _add_kld_flags(commands.add_parser("kld", help=about, description=about))
     commands.add_parser("lora", help="mlx_lm.lora, without holding all the logits")
+    commands.add_parser("dwq", help="mlx_lm.dwq, without holding all the logits")
     about = "build the extension again for the MLX that is installed, and check it"
     commands.add_parser("rebuild", help=about, description=about)
     return parser
@@ -26,18 +42,20 @@ def _parser() -> argparse.ArgumentParser:
 
 def _main() -> int:
     # Each command is imported when it runs, since all but `rebuild` need a working extension.
-    if sys.argv[1:2] == ["lora"]:  # Its flags are mlx-lm's.
-        from ._commands import lora
+    if sys.argv[1:2] in (["lora"], ["dwq"]):  # Their flags are mlx-lm's.
+        from ._commands import dwq, lora
 
-        return lora.main(sys.argv[2:])
+        return (lora.main if sys.argv[1] == "lora" else dwq.main)(sys.argv[2:])
     parser = _parser()
     arguments = parser.parse_args()
     if arguments.command == "rebuild":
         from ._commands import rebuild
 
         return rebuild.main()
-    from ._commands import bench, check
+    from ._commands import bench, check, kld
 
+    if arguments.command == "kld":
+        return kld.main(arguments)
     if arguments.command == "check":
         return check.main()
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):

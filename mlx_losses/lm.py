@@ -1,7 +1,7 @@
 """Losses for mlx-lm's models that never hold all the logits."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -12,7 +12,7 @@ from ._arguments.hints import Hints
 from ._arguments.labels import as_labels
 from ._arguments.scaling import Scaling
 from ._lm.batches import bound_on_counted, counted_targets, counts_first_pad
-from ._lm.logits import LogitsReader, check_model
+from ._lm.logits import LogitsReader, NoiseWatch, check_model
 from ._lm.objective import Objective
 from ._lm.package import import_mlx_lm
 from ._losses.token_stats import TokenStats, token_stats_of
@@ -29,6 +29,8 @@ def make_loss(
     teacher: nn.Module | None = None,
     distill_weight: float | None = None,
     temperature: float | None = None,
+    divergence: Literal["kl", "reverse_kl", "js"] = "kl",
+    classes: int | None = None,
     chunk_size: int | None = None,
 ) -> Callable[..., tuple[mx.array, mx.array]]:
     """Makes a loss for mlx-lm's `train` and `evaluate`, in place of its `default_loss`.
@@ -43,9 +45,13 @@ def make_loss(
         train_on_pad: Whether each row's first padding token counts. By default it does if it does
             in the installed mlx-lm.
         teacher: A model with the same vocabulary. The loss is then `(1 - distill_weight) *
-            cross-entropy + distill_weight * temperature**2 * KL(teacher || model)`.
+            cross-entropy + distill_weight * temperature**2 * divergence`.
         distill_weight: From 0 to 1; by default 0.5.
         temperature: By default 1.
+        divergence: `"kl"` is KL(teacher || model), `"reverse_kl"` is KL(model || teacher), and
+            `"js"` is the Jensen-Shannon divergence.
+        classes: Takes the divergence over only this many first classes of both models, so that
+            their heads may be padded to different sizes.
         chunk_size: As in `lazy`.
 
     Returns:
@@ -53,14 +59,15 @@ def make_loss(
         tokens in it. It passes `cache` on to the model.
     """
     call = Call("make_loss")
-    objective = Objective.read(
-        call, label_smoothing, z_loss, teacher is not None, distill_weight, temperature
-    )
+    distilling = teacher is not None, distill_weight, temperature, divergence, classes
+    objective = Objective.read(call, label_smoothing, z_loss, *distilling)
     chunk_size = Hints.read(call, chunk_size).chunk_size
     counts_pad = counts_first_pad(call, train_on_pad)
     check_model(call, "model", model)
+    noise = NoiseWatch()
     if teacher is not None:
         check_model(call, "teacher", teacher)
+        noise.check(call, teacher)
     of_model, of_teacher = LogitsReader("model"), LogitsReader("teacher", is_frozen=True)
 
     def loss(
@@ -78,6 +85,7 @@ def make_loss(
         hints = Hints.read(call, chunk_size, _max_counted)
         logits = [of_model.read(call, model, inputs, hints, cache)]
         if teacher is not None:
+            noise.check(call, teacher)
             logits.append(of_teacher.read(call, teacher, inputs, hints))
         return objective.mean(call, logits, mx.where(counted, targets, -1)), counted.sum()
 

@@ -1,5 +1,6 @@
 """Calls a language model, for logits that stay lazy."""
 
+import warnings
 from typing import Any
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ import mlx.nn as nn
 from .._arguments.call import Call
 from .._arguments.hints import Hints
 from .._lazy.logits import LogitsGraph
+from .._lazy.nodes import PerToken, walk
 
 
 def check_model(call: Call, name: str, model: object) -> None:
@@ -15,6 +17,54 @@ def check_model(call: Call, name: str, model: object) -> None:
         raise TypeError(
             f"[{call.function}] {name} must be an MLX module, not {type(model).__name__}."
         )
+
+
+def logits_of(
+    call: Call, name: str, model: nn.Module, tokens: mx.array, cache: Any = None
+) -> mx.array:
+    """Calls a model, and returns its unevaluated logits. `name` starts a message."""
+    result = model(tokens) if cache is None else model(tokens, cache=cache)
+    logits = getattr(result, "logits", result)
+    if not isinstance(logits, mx.array):
+        raise TypeError(
+            f"[{call.function}] {name} must return its logits as an mx.array, or an object with "
+            f".logits, not a {type(logits).__name__}. Wrap it in a module."
+        )
+    if logits.shape[:-1] != tokens.shape or logits.shape[-1] == 0:
+        raise call.error(
+            f"{name} gives logits of shape {logits.shape} for tokens of shape {tokens.shape}. It "
+            "must give a row of classes for each token."
+        )
+    return call.floats("logits", logits)
+
+
+def count_classes(call: Call, model: nn.Module) -> int:
+    """Returns the width of a model's logits, padding included. Nothing is evaluated."""
+    return logits_of(call, "The model", model, mx.array([[0, 0]])).shape[-1]
+
+
+def evaluate_hidden_states(call: Call, logits: mx.array) -> None:
+    """Evaluates a model up to its head, or all of `logits` if no head can be read."""
+    nodes = walk([LogitsGraph.read(call, logits, Hints()).root])
+    mx.eval([node.array for node in nodes if isinstance(node, PerToken)])
+
+
+class NoiseWatch:
+    """Warns once if a teacher's dropout is on, which makes its logits and the loss random."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def check(self, call: Call, teacher: nn.Module) -> None:
+        # MLX's dropout layers keep the probability of not dropping in `_p_1`.
+        drops = (part.training and getattr(part, "_p_1", 1) < 1 for part in teacher.modules())
+        if not self._has_warned and any(drops):
+            self._has_warned = True
+            warnings.warn(
+                f"[{call.function}] The teacher is in training mode, so its dropout makes the loss "
+                "noisy. Call teacher.eval().",
+                stacklevel=3,
+            )
 
 
 class LogitsReader:
@@ -26,19 +76,7 @@ class LogitsReader:
     def read(
         self, call: Call, model: nn.Module, tokens: mx.array, hints: Hints, cache: Any = None
     ) -> LogitsGraph:
-        result = model(tokens) if cache is None else model(tokens, cache=cache)
-        logits = getattr(result, "logits", result)
-        if not isinstance(logits, mx.array):
-            raise TypeError(
-                f"[{call.function}] The {self._name} must return its logits as an mx.array, or an "
-                f"object with .logits, not a {type(logits).__name__}. Wrap it in a module."
-            )
-        if logits.shape[:-1] != tokens.shape or logits.shape[-1] == 0:
-            raise call.error(
-                f"The {self._name} gives logits of shape {logits.shape} for tokens of shape "
-                f"{tokens.shape}. It must give a row of classes for each token."
-            )
-        logits = call.floats("logits", logits)
+        logits = logits_of(call, f"The {self._name}", model, tokens, cache)
         graph = LogitsGraph.read(
             call, mx.stop_gradient(logits) if self._is_frozen else logits, hints
         )

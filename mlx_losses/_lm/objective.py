@@ -1,4 +1,4 @@
-"""What a language model is trained on: cross-entropy, perhaps mixed with KL from a teacher."""
+"""What a language model is trained on: cross-entropy, perhaps mixed with a teacher's divergence."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,9 @@ from .._losses.cross_entropy import cross_entropy_rows
 from .._losses.divergences import Distribution, divergence_rows
 from .._losses.reduction import reduce
 
+# Each as the `beta` of `js_div`.
+DIVERGENCES = {"kl": 0.0, "reverse_kl": 1.0, "js": 0.5}
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -20,6 +23,8 @@ class Objective:
     z_loss: float
     distill_weight: float
     temperature: float
+    divergence: str
+    classes: int | None  # That the divergence is taken over, if not all.
 
     @staticmethod
     def read(
@@ -29,8 +34,19 @@ class Objective:
         has_teacher: bool,
         distill_weight: float | None,
         temperature: float | None,
+        divergence: str,
+        classes: int | None = None,
     ) -> "Objective":
-        for name, value in (("distill_weight", distill_weight), ("temperature", temperature)):
+        call.choice("divergence", divergence, list(DIVERGENCES))
+        if classes is not None and (classes := call.integer("classes", classes)) < 1:
+            raise call.error(f"classes must be at least 1, or None, not {classes}.")
+        distilling = {
+            "distill_weight": distill_weight,
+            "temperature": temperature,
+            "divergence": None if divergence == "kl" else divergence,
+            "classes": classes,
+        }
+        for name, value in distilling.items():
             if value is not None and not has_teacher:
                 raise call.error(f"{name}={value} needs a teacher. Pass one, or leave it out.")
         return Objective(
@@ -40,16 +56,21 @@ class Objective:
                 call, "distill_weight", 0.5 if distill_weight is None else distill_weight
             ),
             options.positive(call, "temperature", 1.0 if temperature is None else temperature),
+            divergence,
+            classes,
         )
 
     def mean(self, call: Call, logits: list[LogitsGraph], labels: mx.array) -> mx.array:
         """Averages over the counted tokens. `logits` holds the student's, then any teacher's."""
-        classes = [graph.shape[-1] for graph in logits]
-        if classes[0] != classes[-1]:
+        widths = [graph.shape[-1] for graph in logits]
+        found = f"The model has {widths[0]} classes and the teacher {widths[-1]}"
+        if self.classes is None and widths[0] != widths[-1]:
             raise call.error(
-                f"The model has {classes[0]} classes and the teacher {classes[-1]}. Student and "
-                "teacher need the same vocabulary size."
+                f"{found}. Student and teacher need the same vocabulary size. If they differ only "
+                "in padding, pass the number of real tokens as classes."
             )
+        if self.classes and self.classes > min(widths):
+            raise call.error(f"{found}, so classes={self.classes} is too many.")
         dists = [Distribution(graph).fused() for graph in logits]
         (losses,) = map_rows(
             call, self._row_loss(call, dists), [dist.values for dist in dists], labels
@@ -60,11 +81,14 @@ class Objective:
         hard = cross_entropy_rows(call, dists[0].scaling, self.label_smoothing, self.z_loss)
         if len(dists) == 1:
             return lambda logits, labels: [hard(logits, labels)]
-        soft = divergence_rows(call, dists, self.temperature)
+        soft = divergence_rows(call, dists, self.temperature, DIVERGENCES[self.divergence])
         weight, factor = self.distill_weight, self.distill_weight * self.temperature**2
 
         def mixed(logits: mx.array, teacher: mx.array, labels: mx.array) -> list[mx.array]:
-            distilled = factor * soft(logits, teacher, labels)
+            distilled = factor * soft(self._trim(logits), self._trim(teacher), labels)
             return [distilled if weight == 1 else distilled + (1 - weight) * hard(logits, labels)]
 
         return mixed
+
+    def _trim(self, logits: mx.array) -> mx.array:
+        return logits if self.classes in (None, logits.shape[-1]) else logits[..., : self.classes]

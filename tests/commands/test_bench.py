@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from mlx_losses._commands import bench, measure
-from mlx_losses._commands.bench import cases, linear, logits, peers
+from mlx_losses._commands.bench import cases, distillation, linear, logits, peers
 
 from support import ROOT
 from support.arrays import labels, normal
@@ -30,6 +30,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(cases, "CASES", small)
     small = [dataclasses.replace(c, shape=(c.shape[0] // 4, 64, 128)) for c in linear.CASES]
     monkeypatch.setattr(linear, "CASES", small)
+    small = [dataclasses.replace(case, shape=(32, 4000)) for case in distillation.CASES]
+    monkeypatch.setattr(distillation, "CASES", small)
     monkeypatch.setattr(measure, "_ENOUGH_SECONDS", 0)
     monkeypatch.setattr(mx, "set_cache_limit", lambda _: None)
     monkeypatch.setattr(mx, "compile", lambda function: function)
@@ -61,6 +63,7 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
     assert "token_stats" in (tmp_path / "speed.svg").read_text()
     assert [figures["loss"] for figures in report["linear"]] == [c.name for c in linear.CASES]
     assert len(report["linear"][0]["ms"]) >= 4
+    assert [len(figures["ms"]) for figures in report["distillation"]] == [3, 3, 3, 3, 0]
     assert "chunks under mx.checkpoint" in (tmp_path / "memory.svg").read_text()
 
 
@@ -97,6 +100,9 @@ def test_bench_does_not_time_a_wrong_result(quick, monkeypatch):
     )
     with pytest.raises(SystemExit, match="disagrees with float64"):
         logits.run(cases.CASES[0])
+    monkeypatch.setattr(distillation, "top_k_kl_div", lambda x, *_: x.mean())
+    with pytest.raises(SystemExit, match="disagrees with stock MLX"):
+        distillation.run(distillation.CASES[2])
     monkeypatch.setattr(linear, "linear_cross_entropy", lambda h, *_, **__: h.mean(-1) + 1)
     with pytest.raises(SystemExit, match="disagrees with whole logits"):
         linear.run(linear.CASES[0])

@@ -1,5 +1,6 @@
 """`lm.make_loss` gives what mlx-lm's `default_loss` gives, and leaves the model alone."""
 
+import math
 import sys
 import warnings
 from contextlib import nullcontext
@@ -286,6 +287,37 @@ def test_distillation(back_end, weight, temperature, teacher_has_head):
         assert_same_step(model, loss, stock, kernels=3 if weight == 1 else 6, compiled=True)
 
 
+@pytest.mark.parametrize("widths, classes", [((96, 96), None), ((96, 128), 96), ((128, 96), 90)])
+@pytest.mark.parametrize("divergence", ["kl", "reverse_kl", "js"])
+def test_divergences_and_padded_heads(back_end, divergence, widths, classes):
+    model, teacher = build("llama", vocab_size=widths[0]), build("gemma2", vocab_size=widths[1])
+
+    def stock(model, batch, _):
+        logits, kl = model(batch[:, :-1]), nn.losses.kl_div_loss
+        q, p = (log_softmax(x[..., :classes] / 2) for x in (logits, teacher(batch[:, :-1])))
+        m = mx.logaddexp(q, p) - math.log(2)
+        soft = {"kl": kl(q, p), "reverse_kl": kl(p, q), "js": (kl(m, p) + kl(m, q)) / 2}[divergence]
+        rows = nn.losses.cross_entropy(logits, batch[:, 1:]) / 2 + 2 * soft
+        return (rows * COUNTED).sum() / COUNTED.sum(), COUNTED.sum()
+
+    options = {"temperature": 2, "divergence": divergence, "classes": classes}
+    loss = lm.make_loss(model, teacher=teacher, **options, **CHUNKS)
+    assert_same_step(model, loss, stock, kernels=6, compiled=True)
+
+
+@pytest.mark.parametrize("is_training_at_first", [True, False])
+def test_a_teacher_with_dropout_on_gets_one_warning(is_training_at_first):
+    model, layers = build("llama"), (nn.Embedding(96, 8), nn.Dropout(0.3), nn.Linear(8, 96))
+    teacher = nn.Sequential(*layers).train(is_training_at_first)
+    with pytest.warns(match=r"training mode.*teacher\.eval\(\)") as caught:
+        loss = lm.make_loss(model, teacher=teacher)
+        teacher.train()
+        for _ in range(2):
+            loss(model, BATCH, LENGTHS)
+    assert [warning.filename for warning in caught] == [__file__]
+    lm.make_loss(model, teacher=teacher.eval())(model, BATCH, LENGTHS)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("has_head", [True, False])
 def test_token_stats(back_end, has_head, masked):
@@ -317,6 +349,10 @@ def test_token_stats(back_end, has_head, masked):
         ({"temperature": 1}, "temperature=1 needs a teacher"),
         ({"teacher": {}, "distill_weight": 2}, "distill_weight must be from 0 to 1"),
         ({"teacher": {}, "temperature": 0}, "temperature must be positive"),
+        ({"divergence": "js"}, "divergence=js needs a teacher"),
+        ({"classes": 90}, "classes=90 needs a teacher"),
+        ({"teacher": {}, "divergence": "tv"}, "'kl', 'reverse_kl', 'js', not 'tv'"),
+        ({"teacher": {}, "classes": 0}, "classes must be at least 1"),
         ({"label_smoothing": 1}, "label_smoothing"),
         ({"z_loss": -1}, "z_loss"),
         ({"chunk_size": 0}, "chunk_size"),
@@ -341,6 +377,8 @@ def test_bad_calls(monkeypatch):
         loss(Odd(lambda m, h: m.head(h[:, -1:])), BATCH, LENGTHS)
     with pytest.raises(ValueError, match="96 classes and the teacher 50"):
         lm.make_loss(model, teacher=build("llama", vocab_size=50))(model, BATCH, LENGTHS)
+    with pytest.raises(ValueError, match="so classes=97 is too many"):
+        lm.make_loss(model, teacher=model, classes=97)(model, BATCH, LENGTHS)
     with pytest.raises(ValueError, match=r"\[stats\] mask must be booleans of shape \(3, 9\)"):
         lm.make_token_stats(model)(model, BATCH, COUNTED)
     with pytest.raises(ValueError, match=r"\[make_token_stats\] temperature must be positive"):

@@ -16,6 +16,7 @@ from mlx_losses import _core
 from mlx_losses._chunked.matmul import MatmulRunner
 from mlx_losses._commands import lora, machine
 from mlx_losses._commands.check import kernels
+from mlx_losses._lm.checkpoint import Checkpoint
 
 from support import ROOT, emulator, tiny_models
 from support.processes import UNCOMPILED, launch_two, run
@@ -31,7 +32,9 @@ def folder(tmp_path_factory):
     tiny_models.save(folder / "student", "llama")
     tiny_models.save(folder / "teacher", "qwen3")
     tiny_models.save(folder / "capped", "gemma2")
-    tiny_models.save(folder / "stranger", "llama", vocab_size=128)
+    tiny_models.save(folder / "padded", "llama", vocab_size=128)
+    tiny_models.save(folder / "narrow", "llama", vocab_size=64)
+    tiny_models.save(folder / "stranger", "llama", words=range(95, -1, -1))
     for name in ("train", "valid", "test"):
         texts = [" ".join(map(str, random.integers(2, 96, 12))) for _ in range(4)]
         lines = [json.dumps({"text": text}) + "\n" for text in texts]
@@ -67,7 +70,8 @@ def command(folder, tmp_path, monkeypatch, capsys):
         _core.take_kernel_counts()
         stock.main() if is_stock else lora.main(words)
         assert (sum(_core.take_kernel_counts()) > 0) == (has_kernels and not is_stock)
-        log.test = re.findall(r"Test loss (\d+\.\d+)", capsys.readouterr().out)
+        log.output = "".join(capsys.readouterr())
+        log.test = re.findall(r"Test loss (\d+\.\d+)", log.output)
         log.adapters = mx.load(str(tmp_path / name / "adapters.safetensors"))
         return log
 
@@ -132,12 +136,89 @@ def test_options_shape_the_training_but_not_the_validation(command, folder, tmp_
     [
         ("--temperature 2", "needs a teacher"),
         ("--label-smoothing 1", "label_smoothing must be in"),
-        ("--teacher {}/stranger", "same vocabulary size"),
+        ("--divergence js", "needs a teacher"),
+        ("--teacher {}/stranger", "the token '95' has id 0 in one and 95 in the other"),
+        ("--teacher {}/narrow", "only 64 classes, so it cannot read all 96 tokens"),
+        ("--teacher {}/no/such/folder", "no/such/folder is no folder, and no Hugging Face repo"),
+        ("--teacher {}", "is no model"),
+        ("--teacher-cache {}/new", "is empty. Pass --teacher"),
     ],
 )
-def test_a_bad_option_ends_with_a_message(command, folder, flags, phrase):
-    with pytest.raises(SystemExit, match=phrase):
+def test_a_bad_option_ends_with_one_line_and_no_file(command, folder, tmp_path, flags, phrase):
+    with pytest.raises(SystemExit, match=rf"^\[lora\] .*{phrase}.*$"):
         command("bad", f"{FLAGS} {flags.format(folder)}")
+    assert not (tmp_path / "bad").exists()
+
+
+def test_a_config_for_stock_mlx_lm_runs_and_unread_keys_are_named(command, tmp_path):
+    config = {"temperature": 0.7, "z_los": 1, "label_smoothing": 0.1, "text_feature": "text"}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    output = command("ours", f"{FLAGS} --config {tmp_path / 'config.yaml'}").output
+    assert re.findall(r"Nothing reads the config key '(\w+)'", output) == ["z_los", "temperature"]
+    assert "Loss: label_smoothing=0.1, z_loss=0.0, train_on_pad=True, token_mean=False\n" in output
+
+
+def write_examples(folder, lengths):
+    """Writes a training set of prompts and completions with these numbers of words."""
+    random = np.random.default_rng(1)
+    texts = [[" ".join(map(str, random.integers(2, 96, n))) for n in pair] for pair in lengths]
+    lines = [json.dumps({"prompt": f"{a} ", "completion": b}) + "\n" for a, b in texts]
+    (folder / "train.jsonl").write_text("".join(lines))
+
+
+@pytest.mark.parametrize(
+    "teacher, more",
+    [
+        ("teacher", "--mask-prompt --token-mean --grad-accumulation-steps 2"),
+        ("capped", "--divergence js --max-seq-length 20 --mask-prompt"),
+        ("padded", "--divergence reverse_kl --temperature 2"),
+    ],
+)
+def test_a_cache_gives_the_live_teachers_losses(
+    command, folder, tmp_path, monkeypatch, teacher, more
+):
+    write_examples(tmp_path, [(3, 9), (25, 20), (8, 2), (1, 30)])
+    flags = f"{FLAGS} --data {tmp_path} --steps-per-report 1 --distill-weight 0.9 {more}"
+    named, cached = f"--teacher {folder / teacher}", f"--teacher-cache {tmp_path / 'cache'}"
+    live, filling = command("live", f"{flags} {named}"), command("a", f"{flags} {named} {cached}")
+    monkeypatch.setattr(Checkpoint, "load", None)
+    for log in (filling, command("b", f"{flags} {cached}")):
+        assert log.training == pytest.approx(live.training, 1e-5)
+        assert_same_adapters(log.adapters, live.adapters)
+    with pytest.raises(SystemExit, match=f"lacks 4 of the 4 passages.*Pass {named}"):
+        command("other", f"{FLAGS} {cached}")
+
+
+def test_each_divergence_trains_differently(command, folder):
+    flags = f"{FLAGS} --teacher {folder / 'teacher'} --distill-weight 1 --divergence"
+    assert len({command(d, f"{flags} {d}").training[0] for d in ("kl", "reverse_kl", "js")}) == 3
+
+
+UNEVEN = [(2, 2), (15, 15)]
+
+
+def test_token_mean_gives_the_update_of_one_batch(command, tmp_path):
+    write_examples(tmp_path, UNEVEN)
+    flags = f"{FLAGS} --data {tmp_path}"
+    whole, flags = command("whole", flags), f"{flags} --batch-size 1 --grad-accumulation-steps 2"
+    assert_same_adapters(
+        command("ours", f"{flags} --iters 8 --token-mean").adapters, whole.adapters
+    )
+    with pytest.raises(AssertionError):
+        assert_same_adapters(command("means", f"{flags} --iters 8").adapters, whole.adapters)
+
+
+@pytest.mark.slow
+def test_token_mean_on_two_ranks_that_share_a_cache(command, folder, tmp_path):
+    write_examples(tmp_path, UNEVEN)
+    flags = f"{FLAGS} --data {tmp_path} --teacher {folder / 'teacher'}"
+    more = f"{flags} --token-mean --teacher-cache {tmp_path / 'cache'}"
+    output = launch_two(
+        "-m", "mlx_losses", "lora", *arguments(folder, tmp_path / "two", more), env=UNCOMPILED
+    )
+    assert output.count("Loss: ") == 1, output
+    adapters = mx.load(str(tmp_path / "two/adapters.safetensors"))
+    assert_same_adapters(adapters, command("one", flags).adapters)
 
 
 @pytest.mark.slow

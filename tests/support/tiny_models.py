@@ -1,5 +1,6 @@
 """mlx-lm's architectures, a few thousand parameters each."""
 
+import copy
 import importlib
 import json
 
@@ -82,19 +83,26 @@ def quantized(model, mode):
     return model
 
 
-def save(folder, name, **changes):
-    """As mlx-lm loads it, with a tokenizer whose words are numbers."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
+def save(folder, name, words=range(VOCABULARY), bits=None, start_token=None, model=None, **changes):
+    """Saves a model as mlx-lm loads it, with a tokenizer that has these words, in this order."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     folder.mkdir()
-    weights = dict(tree_flatten(build(name, **changes).parameters()))
+    model = model or build(name, **changes)
+    if bits:
+        nn.quantize(model := copy.deepcopy(model), bits=bits)
+        changes["quantization"] = {"group_size": 64, "bits": bits}
+    weights = dict(tree_flatten(model.parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     (folder / "config.json").write_text(json.dumps(config(name, **changes)))
-    tokenizer = Tokenizer(models.WordLevel({str(i): i for i in range(VOCABULARY)}, "0"))
+    tokenizer = Tokenizer(models.WordLevel({str(word): i for i, word in enumerate(words)}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    if start_token:
+        special = [(start_token, tokenizer.token_to_id(start_token))]
+        tokenizer.post_processor = processors.TemplateProcessing(f"{start_token} $A", None, special)
     template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="1", chat_template=template
+        tokenizer_object=tokenizer, eos_token="1", bos_token=start_token, chat_template=template
     ).save_pretrained(folder)
     return folder

@@ -1,13 +1,15 @@
 """`bench`: time and peak memory of every loss, beside its floor and its rivals."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
 from .. import machine
-from . import cases, linear, logits, report
+from . import cases, distillation, linear, logits, report
 
 # Takes most cases to 2 GB of logits, where a fast GPU's launch time no longer shows.
 _LARGE = 16
@@ -21,8 +23,10 @@ def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
         if only in case.name
     ]
     on_hidden = [case for case in all_linear if only in case.name]
-    if not on_logits and not on_hidden:
-        names = [case.name for case in cases.CASES] + [case.name for case in all_linear]
+    of_two = [case for case in distillation.CASES if only in case.name]
+    if not (on_logits or on_hidden or of_two):
+        names = [c.name for c in cases.CASES] + [c.name for c in all_linear]
+        names += [c.name for c in distillation.CASES]
         listed = "; ".join(dict.fromkeys(names))
         raise SystemExit(f"[bench] No case has {only!r} in its name. The names are: {listed}.")
     # With MLX's small default cache on the CPU, we would be timing page faults.
@@ -31,7 +35,12 @@ def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
     facts = machine.describe()
     machine.show(facts)
 
-    content = {"machine": facts, "results": _on_logits(on_logits), "linear": _linear(on_hidden)}
+    content = {
+        "machine": facts,
+        "results": _on_logits(on_logits),
+        "linear": _by_ways(linear.run, on_hidden, report.linear_legend),
+        "distillation": _by_ways(distillation.run, of_two, report.distillation_legend),
+    }
     if json_path:
         json_path.write_text(json.dumps(content, indent=2, default=asdict) + "\n")
     return 0
@@ -50,12 +59,15 @@ def _on_logits(chosen: list[cases.Case]) -> list[logits.Figures]:
     return results
 
 
-def _linear(chosen: list[linear.Case]) -> list[linear.Figures]:
+def _by_ways(
+    run: Callable[[Any], linear.Figures], chosen: list[Any], legend: Callable[[], None]
+) -> list[linear.Figures]:
+    """Runs cases that each have a line for every way to compute them."""
     results = []
     for case in chosen:
-        results.append(linear.run(case))
+        results.append(run(case))
         report.linear_lines(results[-1])
         mx.clear_cache()
     if results:
-        report.linear_legend()
+        legend()
     return results

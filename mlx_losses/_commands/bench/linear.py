@@ -71,7 +71,7 @@ LARGE_CASES = [
 @dataclass
 class Figures:
     loss: str
-    shape: tuple[int, int, int]
+    shape: tuple[int, ...]
     dtype: str
     logits_bytes: int
     # By way of computing it. Memory is the peak, less the gradients.
@@ -143,7 +143,7 @@ def _ways(case: Case, head: Any, teacher: Any) -> dict[str, Callable[..., mx.arr
     return ways
 
 
-def _random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
+def random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
     values = np.random.default_rng(shape).standard_normal(shape, np.float32) * scale
     return mx.array(values).astype(dtype)
 
@@ -156,8 +156,8 @@ def _is_compiled(case: Case, way: str) -> bool:
 
 def run(case: Case) -> Figures:
     tokens, width, classes = case.shape
-    hidden = _random(tokens, width, scale=1, dtype=case.dtype)
-    weight = _random(classes, width, scale=3 * width**-0.5, dtype=case.dtype)
+    hidden = random(tokens, width, scale=1, dtype=case.dtype)
+    weight = random(classes, width, scale=3 * width**-0.5, dtype=case.dtype)
     targets = mx.array(np.random.default_rng(0).integers(0, classes, tokens))
     if case.job == "masked":
         length = tokens // _SEQUENCES

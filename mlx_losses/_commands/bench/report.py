@@ -66,7 +66,7 @@ def linear_lines(f: linear.Figures) -> None:
     for name, extra in f.extra_bytes.items():
         ms = f.ms.get(name)
         times = ("", "") if ms is None else (f"{ms:.1f}", f"{ms / f.ms[linear.OURS]:.2f}")
-        _line(f"    {name}", *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.2f}")
+        _line(f"    {name}", *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.3f}")
     _failures(f.peers_failed)
 
 
@@ -74,5 +74,9 @@ def linear_legend() -> None:
     print(
         "\nShapes are tokens x width x classes. MiB: peak memory beyond the gradients."
         "\nmasked: a tenth of the tokens count. DPO: the cotangent depends on the loss."
-        "\nplain loss: the mean over all the tokens, in the place of either."
+        "\nplain loss: the mean over all the tokens, in the place of either.\n"
     )
+
+
+def distillation_legend() -> None:
+    print("\nShapes are tokens x classes. MiB: peak memory beyond the results and gradients.")

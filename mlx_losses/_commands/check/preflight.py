@@ -1,4 +1,4 @@
-"""The short check before a fine-tune: only the kernels that its loss will launch."""
+"""The short check before a command's real work: only the kernels that its loss will launch."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from . import chunked, kernels
 from .watchdog import watched
 
 _CURE = (
-    "Set MLX_LOSSES_REFERENCE=1 to train with ordinary MLX ops, which need more memory, and please "
+    "Set MLX_LOSSES_REFERENCE=1 to run on ordinary MLX ops, which need more memory, and please "
     "report the output of `python -m mlx_losses check`."
 )
 _ROWS, _REPEATS = 4, 2
@@ -34,12 +34,12 @@ def _faults(cases: list[kernels.Case]) -> Iterator[str]:
         yield f"A chunked loss is wrong on this device (error {error:.3g})."
 
 
-def check_or_exit(loss: mx.array) -> None:
+def check_or_exit(command: str, loss: mx.array) -> None:
     """Exits if a kernel that `loss` needs is wrong or hangs. `loss` must not be evaluated yet."""
     try:
-        with watched(f"[lora] The check of the GPU's kernels hangs. {_CURE}"):
+        with watched(f"[{command}] The check of the GPU's kernels hangs. {_CURE}"):
             fault = next(_faults(_cases(loss)), None)
     except RuntimeError as error:
         fault = str(error)
     if fault:
-        raise SystemExit(f"[lora] {fault}\n{_CURE}")
+        raise SystemExit(f"[{command}] {fault}\n{_CURE}")

@@ -1,0 +1,91 @@
+"""Takes a model apart into its hidden states and a head that can be stored."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .._arguments.call import Call
+from .._arguments.hints import Hints
+from .._arguments.scaling import Scaling
+from .._lazy.logits import LogitsGraph
+from .._lazy.nodes import Matmul, Node, PerToken, RowOp, walk
+from .._lazy.rewrite import split_scaling
+from .._lm.logits import logits_of
+
+_QUANTIZATION_ARRAYS = ("scales", "biases")
+
+
+@dataclass(frozen=True)
+class StoredHead:
+    """One matmul, with any bias, scale and softcap."""
+
+    arrays: dict[str, mx.array]  # "weight", and perhaps "scales", "biases" and "bias".
+    quantization: dict[str, Any] | None
+    logit_scale: float
+    softcap: float | None
+
+    @staticmethod
+    def of_model(call: Call, name: str, model: nn.Module) -> "StoredHead":
+        """Reads the head from one call of the model, which is never evaluated."""
+        matmul, scaling, obstacle = _read_head(call, name, model)
+        if isinstance(matmul, RowOp):  # A compiled softcap, like Gemma's, hides its constants.
+            mx.disable_compile()
+            try:
+                matmul, scaling, obstacle = _read_head(call, name, model)
+            finally:
+                mx.enable_compile()
+        if not (isinstance(matmul, Matmul) and isinstance(matmul.hidden, PerToken)):
+            cause = "it has two matmuls"
+            if isinstance(matmul, RowOp):
+                cause = f"the op {matmul.name} follows its matmul"
+            raise call.error(
+                f"The head of {name} cannot be stored: {obstacle or cause}. A cache takes "
+                "only one matmul, with a bias, a constant scale and a softcap."
+            )
+        names = "weight", *_QUANTIZATION_ARRAYS[: len(matmul.quantization_arrays)], "bias"
+        arrays = {name: node.array for name, node in zip(names, matmul.operands, strict=False)}
+        return StoredHead(arrays, matmul.quantization, scaling.logit_scale, scaling.softcap or None)
+
+    @staticmethod
+    def from_file(arrays: dict[str, mx.array], metadata: dict[str, str]) -> "StoredHead":
+        return StoredHead(arrays, **json.loads(metadata["head"]))
+
+    def metadata(self) -> dict[str, str]:
+        names = "quantization", "logit_scale", "softcap"
+        return {"head": json.dumps({name: getattr(self, name) for name in names})}
+
+    @property
+    def classes(self) -> int:
+        return len(self.arrays["weight"])
+
+    def __call__(self, hidden: mx.array) -> mx.array:
+        """Returns unevaluated logits, in a form from which `lazy` reads this same head."""
+        if self.quantization:
+            parts: dict[str, Any] = {name: self.arrays.get(name) for name in _QUANTIZATION_ARRAYS}
+            logits = mx.quantized_matmul(
+                hidden, self.arrays["weight"], **parts, **self.quantization
+            )
+        else:
+            logits = hidden @ self.arrays["weight"].T
+        if "bias" in self.arrays:
+            logits = logits + self.arrays["bias"]
+        if self.softcap:
+            scaled = logits.astype(mx.float32) * (self.logit_scale / self.softcap)
+            return self.softcap * mx.tanh(scaled)
+        return logits if self.logit_scale == 1 else logits.astype(mx.float32) * self.logit_scale
+
+
+def hidden_states(call: Call, name: str, model: nn.Module, tokens: mx.array) -> mx.array:
+    """Returns what goes into the model's head, with one row for each of `tokens`."""
+    graph = LogitsGraph.read(call, logits_of(call, name, model, tokens[None]), Hints())
+    (hidden,) = (node for node in walk([graph.root]) if isinstance(node, PerToken))
+    return hidden.array
+
+
+def _read_head(call: Call, name: str, model: nn.Module) -> tuple[Node, Scaling, str | None]:
+    """Returns a model's head without its scaling, that scaling, and any obstacle to reading it."""
+    graph = LogitsGraph.read(call, logits_of(call, name, model, mx.array([[0, 0]])), Hints())
+    return *split_scaling(graph.root), graph.obstacle
