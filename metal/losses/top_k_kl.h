@@ -77,7 +77,8 @@ INLINE void top_k_kl(thread Row& row) {
   row.pass(false);
   for (Cursor cursor = row.top_k_pass(); cursor.more(); cursor.next()) {
     const TopKPack listed = row.top_k(cursor);
-    inner.add(pair.at(cursor, listed.logits, listed.log_probs).kl_terms());
+    const PairPack c = pair.at(cursor, listed.logits, listed.log_probs);
+    inner.add(c.kl_terms());
   }
   const float loss = outer.listed_mass * row.reduce(inner) + outer.value;
   row.set_result(counted ? at_least_zero(loss) : 0.0f);

@@ -29,6 +29,7 @@ MOST_SPILLED = {
     "kl_logits_and_probs": 160,
     "kl_logits": 32,
     "js_logits": 192,
+    "compare": 24,
 }
 VARIANTS = {variant.name(): variant for variant in _core.gpu_variants()}
 # By CUDA's major version: NVRTC's folder and the runtime's, under the `nvidia` package.
