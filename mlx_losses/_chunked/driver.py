@@ -63,6 +63,9 @@ class Driver:
         arrays = [a if is_float(a) else mx.stop_gradient(a) for a in arrays]
         if self._call.use_reference or self._selection.size == 0:
             return self._whole(arrays)
+        # With the caller's own nodes as operands, second derivatives would sometimes meet the fault
+        # of compile that csrc/mlx_internals/merging.h describes.
+        arrays = list(map(Sequencer(self._call.stream).distinct, arrays))
         return _core.two_pass(self._forward, self._backward, arrays, self._call.stream)
 
     def _whole(self, arrays: Arrays) -> Arrays:
