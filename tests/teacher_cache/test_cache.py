@@ -214,6 +214,9 @@ def test_version_1_still_opens():
     passages = [Passage.of([3, 1, 4, 1, 5], 2), Passage.of([2, 7])]
     cache.fill(passages)
     assert (cache.model, cache.vocabulary.ids["7"], cache.head.classes) == ("tiny", 7, 8)
-    logits = mx.concatenate([cache.head(cache.hidden(passage)) for passage in passages])
+    hidden = mx.concatenate([cache.hidden(passage) for passage in passages])
+    assert hidden.dtype == mx.bfloat16
+    # MLX 0.32.2's CPU would add up a bfloat16 quantized matmul in bfloat16.
+    logits = cache.head(hidden.astype(mx.float32))
     want = json.loads((Path(__file__).parent / "version_1_logits.json").read_text())
     assert_same_trees(logits, mx.array(want), 2**-7)
