@@ -71,7 +71,7 @@ endfunction()
 add_cpu_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_kernels(avx512 -mavx512f -mavx512dq -mfma -mf16c)
+  add_cpu_kernels(avx512 -mavx512f -mavx512dq -mavx512bw -mfma -mf16c)
 endif()
 
 # A wheel and an editable install both put the module beside the `mlx` package.

@@ -186,7 +186,9 @@ void bind_inspection(nb::module_& m) {
       .def("name", &gpu::Variant::name)
       .def("metal_source", &gpu::Variant::metal_source)
       .def("cuda_header", &gpu::Variant::cuda_header)
-      .def_static("cuda_arguments", &gpu::Variant::cuda_arguments)
+      .def("batch", &gpu::Variant::batch)
+      .def_static("cuda_inputs", &gpu::Variant::cuda_inputs)
+      .def_static("cuda_outputs", &gpu::Variant::cuda_outputs)
       .def_static("cuda_body", &gpu::Variant::cuda_body);
   m.def("gpu_variants", gpu::all_variants);
 }

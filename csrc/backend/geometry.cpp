@@ -17,24 +17,11 @@ constexpr int kSmallTeamsThreads = 256;
 // Beyond this, threads take twice the classes. Two groups then share a core,
 // and one loads while the other reduces.
 constexpr int kLargeTeam = 256;
-// More would leave a core with too few threads.
-constexpr int kCacheBytesPerThread = 32;
-// Metal's 32 KB, less the reduction's scratch.
-constexpr int kMostCacheBytes = (32 << 10) - 4 * kScratchFloats;
 // Keeps each dimension's thread count within an int.
 constexpr int64_t kMaxGridWidth = 1 << 16;
 
 int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
-}
-
-// The threadgroup memory that holds the start of a row between passes.
-int cache_bytes(const Params& params) {
-  const bool reads_again = (params.inputs_grad || params.targets_grad) &&
-      (params.inputs_space == kLogits || params.targets_space == kLogits);
-  return reads_again && params.parts == 1 && params.team_size > kSimdSize
-      ? std::min(params.team_size * kCacheBytesPerThread, kMostCacheBytes)
-      : 0;
 }
 
 } // namespace
@@ -59,12 +46,11 @@ Params split_rows(int64_t rows, int64_t classes, int columns) {
   return params;
 }
 
-Grid choose_grid(Params& params, int thread_limit, int item_size) {
+Grid choose_grid(Params& params, int thread_limit) {
   const int limit = std::min(thread_limit, 1024) / kSimdSize * kSimdSize;
   const int wanted =
       std::bit_ceil<unsigned>(ceil_div(params.part_length, kClassesPerThread));
   params.team_size = std::min(wanted > kLargeTeam ? wanted / 2 : wanted, limit);
-  params.cached_classes = cache_bytes(params) / item_size;
   // Teams within a simdgroup need no barrier, so they can share a threadgroup.
   params.teams_per_group = params.team_size <= kSimdSize
       ? std::min(kSmallTeamsThreads, limit) / params.team_size
@@ -73,11 +59,7 @@ Grid choose_grid(Params& params, int thread_limit, int item_size) {
       ceil_div(params.rows * params.parts, params.teams_per_group);
   const int height = ceil_div(groups, kMaxGridWidth);
   params.grid_width = ceil_div(groups, height);
-  return {
-      params.grid_width,
-      height,
-      params.team_size * params.teams_per_group,
-      cache_bytes(params)};
+  return {params.grid_width, height, params.team_size * params.teams_per_group};
 }
 
 } // namespace mlx_losses

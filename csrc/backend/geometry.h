@@ -14,12 +14,10 @@ struct Grid {
   int width; // In threadgroups.
   int height;
   int threads; // Per threadgroup.
-  int cache_bytes; // Of threadgroup memory, beside the kernel's own.
 };
 
 // Chooses a GPU's grid, and sets the GPU fields of `params`. The kernel can run
-// `thread_limit` threads per threadgroup, and its inputs have `item_size`
-// bytes.
-Grid choose_grid(Params& params, int thread_limit, int item_size);
+// `thread_limit` threads per threadgroup.
+Grid choose_grid(Params& params, int thread_limit);
 
 } // namespace mlx_losses

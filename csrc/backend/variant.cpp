@@ -16,6 +16,7 @@ std::string definitions(const Variant& variant) {
   return "#define LOSS_KERNEL " + variant.kernel +
       "\n#define LOSS_INPUT loss_" + type_name(variant.input_type) +
       "\n#define LOSS_TARGET loss_" + type_name(target) +
+      "\n#define LOSS_BATCH " + std::to_string(variant.batch()) +
       "\n#define LOSS_FAST_PATH " +
       (variant.is_fast_path ? "true\n" : "false\n");
 }
@@ -35,11 +36,13 @@ std::string metal_arguments() {
 } // namespace
 
 Variant Variant::of(const Launch& launch) {
+  const Params& params = launch.params;
   return {
       launch.kernel,
       launch.input_type,
       launch.target_type,
-      fits_fast_path(launch.params)};
+      params.label_smoothing == 0 && !has_softcap(params) &&
+          params.stages == 1};
 }
 
 std::string Variant::name() const {
@@ -48,6 +51,20 @@ std::string Variant::name() const {
     name.append("_").append(type_name(*target_type));
   }
   return is_fast_path ? name + "_fast" : name;
+}
+
+int Variant::batch() const {
+  constexpr int kLoadsInFlight = 4;
+  // A pack takes a 16-byte load for each two bytes of an element.
+  const int bytes = input_type.size() + (target_type ? target_type->size() : 0);
+  return kLoadsInFlight / (bytes / 2);
+}
+
+int Variant::cuda_thread_limit() const {
+  // These leave a thread 64, 168 and 128 registers.
+  return is_fast_path && kernel == "cross_entropy" ? 1024
+      : kernel == "js_logits"                      ? 384
+                                                   : 512;
 }
 
 std::string Variant::metal_source() const {
@@ -61,12 +78,22 @@ std::string Variant::cuda_header() const {
       std::to_string(cuda_thread_limit()) + "\n" + embedded::cuda_program;
 }
 
-std::vector<std::string> Variant::cuda_arguments() {
+std::vector<std::string> Variant::cuda_inputs() {
   std::vector<std::string> names;
   for (const BufferInfo& buffer : kBuffers) {
     names.push_back(buffer.name);
   }
-  names.push_back("params");
+  names.insert(names.end(), {"head", "tail"});
+  return names;
+}
+
+std::vector<std::string> Variant::cuda_outputs() {
+  std::vector<std::string> names;
+  for (int buffer = 0; buffer < kBufferCount; ++buffer) {
+    if (is_written(buffer)) {
+      names.push_back(std::string("new_") + kBuffers[buffer].name);
+    }
+  }
   return names;
 }
 

@@ -13,7 +13,7 @@ struct Variant {
   std::string kernel;
   mx::Dtype input_type;
   std::optional<mx::Dtype> target_type;
-  bool is_fast_path; // See metal/core/row.h.
+  bool is_fast_path; // Without softcaps, split rows or label smoothing.
 
   // The fastest variant that can run this launch.
   static Variant of(const Launch& launch);
@@ -21,18 +21,21 @@ struct Variant {
   // An identifier that no other variant has.
   std::string name() const;
 
+  // How many packs of each operand a thread loads at once.
+  int batch() const;
+
   // A whole library, whose one kernel is `run_loss`. It takes each buffer at
   // its own number, and then the Params.
   std::string metal_source() const;
 
-  // The most threads of a CUDA block. The compiler fits the registers to it.
-  int cuda_thread_limit() const {
-    return is_fast_path ? 1024 : 512;
-  }
+  // The most threads of a CUDA block. The compiler fits the registers to it,
+  // and should have to spill none.
+  int cuda_thread_limit() const;
 
   // What precedes the CUDA kernel's signature, its arguments, and its body.
   std::string cuda_header() const;
-  static std::vector<std::string> cuda_arguments();
+  static std::vector<std::string> cuda_inputs();
+  static std::vector<std::string> cuda_outputs();
   static std::string cuda_body();
 };
 

@@ -17,11 +17,9 @@ using std::int64_t;
 // those come with enough rows to fill a machine.
 constexpr int64_t kLongestWholeRow = 1 << 19;
 
-// Whether a kernel's fast path, which metal/core/row.h explains, will do.
 // Static, since the CPU's kernels may share no function with other code.
-static constexpr bool fits_fast_path(const Params& params) {
-  return params.inputs_tanh_scale == 0 && params.targets_tanh_scale == 0 &&
-      params.stages == 1;
+static constexpr bool has_softcap(const Params& params) {
+  return params.inputs_tanh_scale != 0 || params.targets_tanh_scale != 0;
 }
 
 } // namespace mlx_losses

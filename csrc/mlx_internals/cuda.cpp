@@ -1,6 +1,5 @@
 #include "csrc/mlx_internals/cuda.h"
 
-#include "mlx/primitives.h"
 #include "mlx/version.h"
 
 namespace mlx_losses::cuda {
@@ -18,36 +17,17 @@ mx::cu::CommandEncoder& encoder_of(mx::Stream stream) {
   return mx::cu::get_command_encoder(stream);
 }
 
-mx::array run_now(
-    const mx::fast::CustomKernelFunction& kernel,
-    const Arrays& inputs,
-    const mx::Shape& shape,
-    std::tuple<int, int, int> threads,
-    int threads_per_block,
-    mx::Stream stream) {
-  auto outputs = kernel(
-      inputs,
-      {shape},
-      {mx::uint8},
-      threads,
-      {threads_per_block, 1, 1},
-      {},
-      std::nullopt,
-      false,
-      stream);
-  outputs[0].primitive().eval_gpu(inputs, outputs);
-  outputs[0].detach();
-  return outputs[0];
+void run_now(mx::Primitive& kernel, const Arrays& inputs, Arrays& outputs) {
+  kernel.eval_gpu(inputs, outputs);
 }
 
-void allocate(mx::array& array, mx::Stream stream) {
-  static const auto nothing =
-      mx::fast::cuda_kernel("mlx_losses_allocate", {}, {"bytes"}, "");
-  mx::Shape shape = array.shape();
-  shape.push_back(array.itemsize());
-  const mx::array bytes = run_now(nothing, {}, shape, {1, 1, 1}, 1, stream);
-  array.copy_shared_buffer(
-      bytes, array.strides(), {true, true, array.ndim() <= 1}, array.size());
+mx::array in_strides(const ByValue& values) {
+  // Never freed, as MLX's allocator may be gone by the time of exit.
+  static const auto* byte = new mx::array(uint8_t{0});
+  mx::array carrier(mx::Shape(values.size(), 1), mx::uint8, nullptr, {});
+  carrier.copy_shared_buffer(
+      *byte, mx::Strides(values.begin(), values.end()), byte->flags(), 1);
+  return carrier;
 }
 
 } // namespace mlx_losses::cuda

@@ -5,8 +5,11 @@
 // serve MLX's CPU and CUDA builds alike.
 #pragma once
 
+#include <array>
+
 #include "csrc/common/arrays.h"
 #include "mlx/fast.h"
+#include "mlx/primitives.h"
 
 // MLX's own declaration would need the toolkit's headers. These are weak, as
 // only the CUDA build has them.
@@ -33,20 +36,22 @@ namespace mlx_losses::cuda {
 // Throws if this MLX does not export its encoder.
 mx::cu::CommandEncoder& encoder_of(mx::Stream stream);
 
-// Launches a kernel that `fast::cuda_kernel` made, in the middle of another
-// op's evaluation. Returns its one output, which is bytes of this shape.
+// Evaluates a primitive that `fast::cuda_kernel` made, in the middle of another
+// op's evaluation.
 //
-// Assumes (MLX 0.32.4 to 0.32.5; test: chunks_in_float32) that the kernel's
-// primitive can be evaluated outside the graph. That test needs a GPU for this.
-mx::array run_now(
-    const mx::fast::CustomKernelFunction& kernel,
-    const Arrays& inputs,
-    const mx::Shape& shape,
-    std::tuple<int, int, int> threads,
-    int threads_per_block,
-    mx::Stream stream);
+// Assumes (MLX 0.32.4 to 0.32.5; test: chunks_in_float32) that the primitive
+// can be evaluated outside the graph, on any arrays, and allocates the outputs.
+// That test needs a GPU for this.
+void run_now(mx::Primitive& kernel, const Arrays& inputs, Arrays& outputs);
 
-// Gives `array` device memory: the output of a kernel that does nothing.
-void allocate(mx::array& array, mx::Stream stream);
+// The one kind of argument that such a kernel gets by value is an input's shape
+// or strides. Anything else would lie in managed memory, and take registers.
+using ByValue = std::array<int64_t, 10>;
+
+// Makes an input with these strides. Its memory is one byte that all share.
+//
+// Assumes (MLX 0.32.4 to 0.32.5; test: chunks_in_float32) that MLX passes the
+// strides on unchanged. That test needs a GPU for this.
+mx::array in_strides(const ByValue& values);
 
 } // namespace mlx_losses::cuda

@@ -20,9 +20,19 @@ INLINE Value weigh(Value weight, Value value) {
 template <typename Value>
 INLINE Value log_quotient(Value top, Value bottom, Value difference) {
   const auto close = abs(difference) < bottom * 0.5f;
-  const Value quotient = where(close, difference, top) / bottom;
-  const Value ratio = where(close, quotient + 1.0f, quotient);
-  return log(ratio) + where(close, quotient - (ratio - 1.0f), 0.0f);
+  const Value part = where(close, difference, top) / bottom;
+  const Value ratio = where(close, part + 1.0f, part);
+  return log(ratio) + where(close, part - (ratio - 1.0f), 0.0f);
+}
+
+// Returns log(a / b) from a - b and a + b, for a ratio between 0.4 and 2.5. It
+// is 2 atanh of their quotient, by a fit that is good to 4e-9.
+INLINE Pack log_of_near_ratio(Pack difference, Pack sum) {
+  const Pack s = difference * reciprocal(sum);
+  const Pack square = s * s;
+  Pack fit = (square * 0.299494505f + 0.195650101f) * square + 0.288304716f;
+  fit = (fit * square + 0.399891824f) * square + 0.666668117f;
+  return (fit * square + 2.0f) * s;
 }
 
 // Returns log((a + offset) / (b + offset)).

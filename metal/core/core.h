@@ -1,10 +1,11 @@
 // What the losses are written with. A back end first defines its Lanes, Team,
-// loads and stores, and includes pack.h. A file may use those above it.
+// loads, stores and Reader, and includes pack.h and cursor.h. A file may use
+// those above it.
 
 // clang-format off
 #include "arithmetic.h"
 #include "scaling.h"
-#include "cursor.h"
+#include "pass.h"
 #include "reducers.h"
 #include "softmax.h"
 #include "softmax_vjp.h"

@@ -1,19 +1,35 @@
-// One thread's position in a pass over a row, or over its part of a split row.
+// Where one of a thread's packs lies in a row, or in its part of a split row.
 struct Cursor {
   int start; // Of the pack, in the part. Negative where the row is unaligned.
-  int stride;
+  int stride; // To the thread's next pack.
   int length; // Of the part.
+  int slot = -1; // In its batch, if it is in one. See pass.h.
 
   INLINE bool more() const thread {
-    return -kPackSize < start && start < length;
+    return slot < 0 ? start < length : is_whole();
   }
 
   INLINE void next() thread {
     start += stride;
   }
 
+  INLINE void stop() thread {
+    start = length = 0;
+  }
+
+  // Returns the thread's pack in that slot, for a batch that starts here. Its
+  // `more` says whether there is a whole pack.
+  INLINE Cursor in_slot(int number) const thread {
+    return Cursor{start + number * stride, stride, length, number};
+  }
+
+  INLINE bool fills_slot(int number) const thread {
+    const Cursor pack = in_slot(number);
+    return pack.more();
+  }
+
   INLINE bool holds(int position) const thread {
-    return start <= position && position < start + kPackSize;
+    return unsigned(position) - unsigned(start) < unsigned(kPackSize);
   }
 
   // Marks the element of the pack that lies at `position`.
@@ -23,41 +39,43 @@ struct Cursor {
 
   // Returns `values`, with 0 for the elements that lie outside the part.
   INLINE Pack inside(Pack values) const thread {
-    if (is_whole()) {
+    if (slot >= 0 || is_whole()) {
       return values;
     }
     const Pack head = where(pack_indices() < float(end_index()), values, 0.0f);
     return where(pack_indices() < float(first_index()), 0.0f, head);
   }
 
-  // `origin` is the index of the part's first element. Elements outside the
-  // part read as `padding`, and are not written.
+  // The pointer is to the part's first element. Elements outside the part read
+  // as `padding`, and are not written. A buffer is `aligned` if its packs lie
+  // as those of the inputs do.
   template <typename Pointer>
   INLINE Pack
-  read(Pointer from, int64_t origin, bool aligned, float padding) const thread {
+  read(Pointer from, float padding, bool aligned = true) const thread {
     return moves_whole(aligned)
-        ? load(from, origin + start)
-        : load_range(from, origin + start, first_index(), end_index(), padding);
+        ? load(from, start)
+        : load_range(from, start, first_index(), end_index(), padding);
   }
 
   template <typename Pointer>
-  INLINE void write(Pointer to, int64_t origin, bool aligned, Pack values)
-      const thread {
-    if (moves_whole(aligned)) {
-      store(to, origin + start, values);
+  INLINE void write(Pointer to, Pack values) const thread {
+    if (moves_whole(true)) {
+      store(to, start, values);
     } else {
-      store_range(to, origin + start, first_index(), end_index(), values);
+      store_range(to, start, first_index(), end_index(), values);
     }
   }
 
+ private:
   // Whether the pack can be loaded and stored with vector instructions.
   INLINE bool moves_whole(bool aligned) const thread {
-    return (aligned || !kAlignsPacks) && is_whole();
+    return kAlignsPacks ? slot >= 0 && aligned : is_whole();
   }
 
- private:
+  // Unsigned, so that one comparison rules out both ends of the part.
   INLINE bool is_whole() const thread {
-    return 0 <= start && start + kPackSize <= length;
+    return unsigned(start) <
+        unsigned(length < kPackSize ? 0 : length - kPackSize + 1);
   }
 
   INLINE int first_index() const thread {

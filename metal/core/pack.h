@@ -6,12 +6,19 @@ enum { kPackSize = kPackWidth * kLanes };
 
 #define EACH(i) UNROLL for (int i = 0; i < kPackWidth; ++i)
 
+// GCC keeps a const struct in memory, unless it has a mutable member.
+#if defined(__GNUC__) && !defined(__clang__)
+#define IN_REGISTERS mutable
+#else
+#define IN_REGISTERS
+#endif
+
 struct Pack {
-  Lanes at[kPackWidth];
+  IN_REGISTERS Lanes at[kPackWidth];
 };
 
 struct Mask {
-  LaneMask at[kPackWidth];
+  IN_REGISTERS LaneMask at[kPackWidth];
 };
 
 #define RETURN_EACH(Result, expression) \
@@ -53,6 +60,10 @@ INLINE Pack abs(Pack x) {
   RETURN_EACH(Pack, abs(x.at[i]))
 }
 
+INLINE Pack copysign(Pack size, Pack sign) {
+  RETURN_EACH(Pack, copysign(size.at[i], sign.at[i]))
+}
+
 INLINE Pack exp(Pack x) {
   exp_in_place(x.at);
   return x;
@@ -66,6 +77,17 @@ INLINE Pack exp2(Pack x) {
 
 INLINE Pack log(Pack x) {
   RETURN_EACH(Pack, log(x.at[i]))
+}
+
+// Faster than `/`, but its last two bits may be off, and `x` must lie between
+// 1e-37 and 1e37.
+INLINE Pack reciprocal(Pack x) {
+  RETURN_EACH(Pack, reciprocal(x.at[i]))
+}
+
+// Returns a * b + c, rounded the same way wherever it is inlined.
+INLINE Pack fma(Pack a, Pack b, Pack c) {
+  RETURN_EACH(Pack, fma(a.at[i], b.at[i], c.at[i]))
 }
 
 INLINE Pack where(Mask mask, Pack yes, Pack no) {

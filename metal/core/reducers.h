@@ -1,6 +1,10 @@
 // A reducer accumulates something during a pass, each lane for itself.
-// `Row::reduce` then calls `join`, which combines the lanes of a team, and for
-// a split row `join_parts`, which combines the teams.
+// `Row::reduce` then combines the lanes, with three of its methods:
+//
+// - `join` combines the lanes of a simdgroup, or of a vector register.
+// - `take` replaces a lane's state by the result of one simdgroup, or by none.
+//   A second `join` then combines the simdgroups.
+// - `join_parts` combines the teams of a split row.
 
 // A compensated sum: it tracks what rounding drops, so its error does not grow
 // with the length of the row.
@@ -10,16 +14,18 @@ struct Sum {
   Lanes rounded = splat(0.0f);
   Lanes dropped = splat(0.0f);
 
-  INLINE void add(Pack x) thread {
-    const Lanes term = lane_sum(x);
+  INLINE void add(Lanes term) thread {
     const Lanes next = rounded + term;
     dropped = dropped + (term - (next - rounded));
     rounded = next;
   }
 
-  // Replaces the sum by (sum + extra) * factor.
-  INLINE void rescale(Lanes extra, Lanes factor) thread {
-    rounded = weigh(factor, rounded + extra);
+  INLINE void add(Pack x) thread {
+    add(lane_sum(x));
+  }
+
+  INLINE void rescale(Lanes factor) thread {
+    rounded = rounded * factor;
     dropped = dropped * factor;
   }
 
@@ -27,8 +33,13 @@ struct Sum {
     return where(abs(rounded) < kInfinity, rounded + dropped, rounded);
   }
 
-  INLINE float join(thread Team& team) const thread {
-    return team.sum(value());
+  INLINE float join(SimdLanes lanes) const thread {
+    return lanes.sum(value());
+  }
+
+  INLINE void take(float result, bool exists) thread {
+    rounded = splat(exists ? result : 0.0f);
+    dropped = splat(0.0f);
   }
 
   template <typename Parts>
@@ -38,7 +49,7 @@ struct Sum {
     for (Cursor cursor = parts.pass(); cursor.more(); cursor.next()) {
       all.add(parts.read(sums, cursor, 0.0f));
     }
-    return all.join(parts.team);
+    return parts.team.join(all);
   }
 };
 
@@ -65,10 +76,15 @@ struct ArgMax {
     }
   }
 
-  INLINE MaxAndIndex join(thread Team& team) const thread {
-    const float best = team.max(top);
+  INLINE MaxAndIndex join(SimdLanes lanes) const thread {
+    const float best = lanes.max(top);
     return MaxAndIndex{
-        best, -team.max(where(top == best, -first, splat(-kInfinity)))};
+        best, -lanes.max(where(top == best, -first, splat(-kInfinity)))};
+  }
+
+  INLINE void take(MaxAndIndex result, bool exists) thread {
+    top = splat(exists ? result.value : -kInfinity);
+    first = splat(exists ? result.index : 0.0f);
   }
 
   template <typename Parts>
@@ -82,6 +98,6 @@ struct ArgMax {
           parts.read(values, cursor, -kInfinity),
           parts.read(indices, cursor, 0.0f));
     }
-    return all.join(parts.team);
+    return parts.team.join(all);
   }
 };

@@ -1,3 +1,11 @@
+// What a kernel is compiled for. These are constants, since code takes
+// registers even when it does not run.
+struct Path {
+  bool has_smoothing;
+  bool has_softcaps;
+  bool has_split_rows;
+};
+
 // A team's view of its row, or of its part of a split row. A kernel reaches
 // its operands, options and results only through this class.
 //
@@ -8,23 +16,28 @@
 //   no work gives `false` to `pass`; it does not branch around the call.
 // - A gradient may share its operand's memory, so it is written in the last
 //   pass that reads the operand. A thread writes only what it alone reads.
-//
-// LOSS_FAST_PATH leaves out the code for softcaps and split rows, which takes
-// registers even when it does not run.
 template <typename Buffers>
 class Row {
  public:
+  enum { kBatch = Buffers::kBatch };
+
   const constant Params* params;
 
   // `number` counts the parts of all rows.
-  INLINE Row(const constant Params* p, Buffers b, Team t, int64_t number) thread
-      : params(p),
-        buffers(b),
-        team(t) {
+  INLINE
+  Row(const constant Params* p, Buffers b, Team t, Path c, int64_t number)
+      thread : params(p),
+               buffers(b),
+               team(t),
+               path(c) {
     index = p->parts > 1 ? number / p->parts : number;
     part = int(number - index * p->parts);
     first_class = int64_t(part) * p->part_length;
     origin = index * p->classes + first_class;
+    buffers.inputs = advance(b.inputs, origin);
+    buffers.targets = advance(b.targets, origin);
+    buffers.inputs_grad = advance(b.inputs_grad, origin);
+    buffers.targets_grad = advance(b.targets_grad, origin);
     const int64_t left = exists() ? p->classes - first_class : 0;
     length = left < p->part_length ? int(left) : p->part_length;
     next_partial = index * kMaxPartials * p->parts;
@@ -33,26 +46,27 @@ class Row {
   // Passes and reductions.
 
   // Starts the next pass, which is empty unless it is `needed`.
-  INLINE Cursor pass(bool needed = true) thread {
+  INLINE Pass<kBatch> pass(bool needed = true) thread {
     ++last_pass;
-    if (!needed || !is_due()) {
-      return Cursor{0, 0, 0};
-    }
-    const int stride = team.size * kPackSize;
-    const int head = kAlignsPacks ? int(origin % kPackSize) : 0;
-    const int start = team.rank * kPackSize - head;
-    if (kReversesSecondPass && last_pass % 2 == 1 && start < length) {
-      // The end of the row is the likeliest to be in cache still.
-      const int last = start + (length - 1 - start) / stride * stride;
-      return Cursor{last, -stride, length};
-    }
-    return Cursor{start, stride, length};
+    return same_pass(needed);
+  }
+
+  // Goes over the row once more, as a part of the latest pass.
+  INLINE Pass<kBatch> same_pass(bool needed) const thread {
+    const bool runs = needed && is_due();
+    const int start = runs ? team.rank * kPackSize - head() : 0;
+    // A second pass starts with the batch that is still in registers, and the
+    // packs that are the likeliest to be in cache.
+    return pass_from<kBatch>(
+        Cursor{start, team.size * kPackSize, runs ? length : 0},
+        params->aligned,
+        kReversesSecondPass && last_pass % 2 == 1);
   }
 
   // Gives every thread the reducer's result for the whole row.
   template <typename Reducer>
   INLINE typename Reducer::Result reduce(Reducer reducer) thread {
-    const typename Reducer::Result own = reducer.join(team);
+    const typename Reducer::Result own = team.join(reducer);
     if (!has_stages()) {
       return own;
     }
@@ -87,20 +101,25 @@ class Row {
   template <bool kWithWeightedSum>
   INLINE Softmax softmax(SoftmaxReducer<kWithWeightedSum> reducer) thread {
     Softmax found = reduce(reducer);
-    // A row with no finite max has no softmax, so its sum becomes NaN.
-    found.sum_without_max += found.row_max - found.row_max;
+    found.forbid_empty();
     return found;
   }
 
   // The same for a subset of the inputs, where the kernel has put -inf in the
   // place of the others. The subset may be empty.
-
-  INLINE SoftmaxReducer<false> subset_reducer() const thread {
-    return softmax_reducer(kInputs);
-  }
-
   INLINE Softmax subset_softmax(SoftmaxReducer<false> reducer) thread {
     return reduce(reducer);
+  }
+
+  // Only the CPU's fast path has room to keep a pack for a later pass. It uses
+  // that of the targets' softmax, which is then gone.
+
+  enum { kCanKeep = false };
+
+  INLINE void keep(Cursor, Pack) const thread {}
+
+  INLINE Pack kept(Cursor) const thread {
+    return filled(kNaN);
   }
 
   // Operands.
@@ -111,24 +130,12 @@ class Row {
   }
 
   INLINE Pack inputs(Cursor cursor, float padding = -kInfinity) thread {
-    if (kCachesInputs && cursor.start < params->cached_classes &&
-        cursor.moves_whole(params->aligned)) {
-      caching_pass = caching_pass < 0 ? last_pass : caching_pass;
-      const Pack cached = load_cached_inputs(
-          buffers,
-          origin + cursor.start,
-          cursor.start / kPackSize,
-          caching_pass == last_pass);
-      return for_softcap(cursor, cached, params->inputs_cap_infinity);
-    }
-    const Pack x =
-        cursor.read(buffers.inputs, origin, params->aligned, padding);
+    const Pack x = inputs_reader.read(cursor, buffers.inputs, padding);
     return for_softcap(cursor, x, params->inputs_cap_infinity);
   }
 
-  INLINE Pack targets(Cursor cursor, float padding = -kInfinity) const thread {
-    const Pack x =
-        cursor.read(buffers.targets, origin, params->aligned, padding);
+  INLINE Pack targets(Cursor cursor, float padding = -kInfinity) thread {
+    const Pack x = targets_reader.read(cursor, buffers.targets, padding);
     return for_softcap(cursor, x, params->targets_cap_infinity);
   }
 
@@ -139,7 +146,11 @@ class Row {
         of_inputs ? params->inputs_tanh_scale : params->targets_tanh_scale;
     return Scaling{
         of_inputs ? params->inputs_scale : params->targets_scale,
-        LOSS_FAST_PATH ? 0.0f : tanh_scale};
+        path.has_softcaps ? tanh_scale : 0.0f};
+  }
+
+  INLINE float label_smoothing() const thread {
+    return path.has_smoothing ? params->label_smoothing : 0.0f;
   }
 
   INLINE Label label() const thread {
@@ -151,20 +162,42 @@ class Row {
     } else if (number >= 0 && has(kClassWeights)) {
       weight = buffers.class_weights[number];
     }
+    const int position = here ? int(number - first_class) : -kPackSize;
+    const int owner = (position + head()) / kPackSize % team.size;
     return Label{
         number >= 0,
         number >= params->classes,
-        here ? int(number - first_class) : -kPackSize,
+        position,
+        here && owner == team.rank,
         weight};
   }
 
-  // Says whether the mask lets the row count. If not, this writes zeros for its
-  // gradients, and leaves its passes empty. A kernel calls it first.
-  INLINE bool apply_mask() thread {
-    if (!has(kMask) || !exists() || buffers.mask[index]) {
-      return true;
+  // Gives every thread the label's logit. It is a reduction of the first pass:
+  // only the thread that may overwrite that logit can safely read it.
+  INLINE LabelLogit logit_of(Label label, Buffer operand = kInputs) thread {
+    Sum own;
+    float derivative = 0.0f;
+    if (label.is_own) {
+      const Scaling scaling = scaling_of(operand);
+      const Capped x =
+          scaling.softcap(filled(one_logit(operand, label.position)));
+      own.add(where(lane_indices() == 0.0f, x.value.at[0], splat(0.0f)));
+      derivative = first_lane(x.derivative.at[0]);
     }
-    for (Cursor cursor = pass(); cursor.more(); cursor.next()) {
+    return LabelLogit{reduce(own), derivative};
+  }
+
+  // Says whether the mask lets the row count, and ignores the row if not.
+  INLINE bool apply_mask() thread {
+    const bool counts = !has(kMask) || !exists() || buffers.mask[index];
+    ignore_unless(counts);
+    return counts;
+  }
+
+  // An ignored row gets zeros for its gradients, and its passes are empty. A
+  // kernel calls this before its first pass.
+  INLINE void ignore_unless(bool counts) thread {
+    FOR_PACKS(cursor, pass(!counts && wants_grad())) {
       if (params->inputs_grad) {
         set_inputs_grad(cursor, filled(0.0f));
       }
@@ -172,19 +205,15 @@ class Row {
         set_targets_grad(cursor, filled(0.0f));
       }
     }
-    last_pass = -1; // As in the rows that count.
-    length = 0;
-    return false;
+    last_pass = -1;
+    length = counts ? length : 0;
   }
 
   // Gives 0 outside the row.
   INLINE Pack class_weights(Cursor cursor) const thread {
     const bool row_is_aligned = (origin - first_class) % kPackSize == 0;
     return cursor.read(
-        buffers.class_weights,
-        first_class,
-        params->aligned && row_is_aligned,
-        0.0f);
+        buffers.class_weights + first_class, 0.0f, row_is_aligned);
   }
 
   INLINE Pack class_indices(Cursor cursor) const thread {
@@ -215,10 +244,7 @@ class Row {
       }
       const bool is_bad =
           own >= params->classes || (i > 0 && own == top.index(i - 1));
-      float logit = is_bad ? kNaN : load_one(buffers.inputs, origin + own);
-      if (params->inputs_cap_infinity && logit == -kInfinity) {
-        logit = lowest(); // As in `for_softcap`.
-      }
+      const float logit = is_bad ? kNaN : one_logit(kInputs, own);
       pack.logits = where(cursor.is_at(i), logit, pack.logits);
       pack.log_probs = where(cursor.is_at(i), top.log_prob(i), pack.log_probs);
     }
@@ -244,26 +270,41 @@ class Row {
   }
 
   INLINE void set_inputs_grad(Cursor cursor, Pack values) const thread {
-    cursor.write(buffers.inputs_grad, origin, params->aligned, values);
+    cursor.write(buffers.inputs_grad, values);
+  }
+
+  // Corrects the label's gradient by its score, after the pass that wrote all.
+  INLINE void set_label_grad(Label label, LabelLogit logit, float gradient)
+      const thread {
+    if (label.is_own && params->inputs_grad && is_due()) {
+      const Scaling scaling = scaling_of(kInputs);
+      store_one(
+          buffers.inputs_grad,
+          label.position,
+          scaling.softcap_vjp(gradient, logit.cap_derivative));
+    }
   }
 
   INLINE void set_targets_grad(Cursor cursor, Pack values) const thread {
-    cursor.write(buffers.targets_grad, origin, params->aligned, values);
+    cursor.write(buffers.targets_grad, values);
   }
 
   // An element-wise loss has a result and a cotangent for every class.
 
   INLINE void set_results(Cursor cursor, Pack values) const thread {
-    cursor.write(buffers.result, origin, params->aligned, values);
+    cursor.write(buffers.result + origin, values);
   }
 
   INLINE Pack cotangents(Cursor cursor) const thread {
-    return cursor.read(buffers.cotangent, origin, params->aligned, 0.0f);
+    return cursor.read(buffers.cotangent + origin, 0.0f);
   }
 
- private:
-  Buffers buffers;
+ protected:
+  Buffers buffers; // Inputs, targets and their gradients start at `origin`.
   Team team;
+  Path path;
+  typename Buffers::InputsReader inputs_reader;
+  typename Buffers::TargetsReader targets_reader;
   int64_t index; // Of the row.
   int64_t first_class; // Of the part.
   int64_t origin; // The part's first element, in a buffer of rows * classes.
@@ -271,16 +312,30 @@ class Row {
   int part;
   int length;
   int last_pass = -1;
-  int caching_pass = -1; // The first to read the inputs.
 
   // A softcap lets -inf through, as padding needs. So where it should bound a
   // logit of -inf too, that logit becomes the lowest finite one.
   INLINE Pack
   for_softcap(Cursor cursor, Pack x, bool caps_infinity) const thread {
-    if (!LOSS_FAST_PATH && caps_infinity) {
+    if (path.has_softcaps && caps_infinity) {
       x = where(cursor.inside(x) == -kInfinity, lowest(), x);
     }
     return x;
+  }
+
+  // Reads one logit, as `inputs` or `targets` would.
+  INLINE float one_logit(Buffer operand, int position) const thread {
+    const bool of_inputs = operand == kInputs;
+    const float x = of_inputs ? load_one(buffers.inputs, position)
+                              : load_one(buffers.targets, position);
+    const bool caps_infinity =
+        of_inputs ? params->inputs_cap_infinity : params->targets_cap_infinity;
+    return caps_infinity && x == -kInfinity ? lowest() : x;
+  }
+
+  // How far the part's first pack starts before it, so as to be aligned.
+  INLINE int head() const thread {
+    return kAlignsPacks ? int(origin & (kPackSize - 1)) : 0;
   }
 
   // Whether this launch is the one to make the latest pass.
@@ -298,7 +353,7 @@ class Row {
   }
 
   INLINE bool has_stages() const thread {
-    return !LOSS_FAST_PATH && params->stages > 1;
+    return path.has_split_rows && params->stages > 1;
   }
 
   // The grid's last teams may lie past the last row.

@@ -20,23 +20,37 @@ struct Scaling {
   float scale;
   float tanh_scale; // 0 without a softcap.
 
+  // A logit must get the same bits in every pass, or it would no longer equal
+  // the row's max.
   INLINE Capped softcap(Pack x) const thread {
     if (!has_softcap()) {
       return Capped{x, x};
     }
-    // tanh u is u less a Pade term near 0, and 1 less an exponential term
-    // beyond. That term also gives the derivative where 1 - tanh^2 cancels.
-    const Pack u = abs(x) * tanh_scale;
+    // Up to |u| = 1, which is the cap, tanh u is a fit that is good to 6e-9.
+    const Pack u = x * tanh_scale;
     const Pack square = u * u;
-    const Pack e = exp2(u * (-2.0f * kLog2E));
-    const Mask small = u < 0.75f;
-    const Pack term =
-        where(small, u * square * (square * 14.0f + 315.0f), e + e) /
-        where(small, (square * 15.0f + 420.0f) * square + 945.0f, e + 1.0f);
-    const Pack size = where(small, u, 1.0f) - term;
-    return Capped{
-        where(x == -kInfinity, x, where(x < 0.0f, -size, size)),
-        where(small, 1.0f - size, term) * (1.0f + size)};
+    Pack fit = square * -3.58451944e-4f + 2.30136444e-3f;
+    fit = (fit * square - 7.94610567e-3f) * square + 2.14866567e-2f;
+    fit = (fit * square - 5.38798012e-2f) * square + 1.33323446e-1f;
+    fit = fit * square - 3.33332956e-1f;
+    const Pack near = fma(u * square, fit, u);
+    Capped capped{near, 1.0f - near * near};
+    const Lanes farthest = lane_max(square);
+    if (any(1.0f < farthest)) {
+      // Beyond, it comes from e = 2 exp(-2 |u|), and so does the derivative,
+      // where 1 - tanh^2 would cancel.
+      const Pack e = exp2(abs(u) * (-2.0f * kLog2E) + 1.0f);
+      const Pack share = reciprocal(e * 0.5f + 1.0f);
+      const Pack size = fma(-e, share, filled(1.0f));
+      const Pack gap = e * share; // 1 - size
+      const Mask is_far = 1.0f < square;
+      capped.value = where(is_far, copysign(size, u), near);
+      capped.derivative = where(is_far, fma(gap, size, gap), capped.derivative);
+      if (any(farthest == kInfinity)) {
+        capped.value = where(x == -kInfinity, x, capped.value);
+      }
+    }
+    return capped;
   }
 
   // The chain rule from scores to logits has two steps. This is the constant
@@ -46,7 +60,8 @@ struct Scaling {
   }
 
   // The other step: multiplies by the tanh's derivative, if there is a softcap.
-  INLINE Pack softcap_vjp(Pack gradient, Pack derivative) const thread {
+  template <typename Value>
+  INLINE Value softcap_vjp(Value gradient, Value derivative) const thread {
     if (has_softcap()) {
       gradient = gradient * derivative;
     }

@@ -36,11 +36,15 @@ struct Softmax {
     return scaling.scale * (capped_logit - row_max) - log_sum();
   }
 
+  // A row with no finite max has no softmax, so this makes its sum NaN.
+  INLINE void forbid_empty() thread {
+    sum_without_max += row_max - row_max;
+  }
+
   // Gives a softmax of nothing but -inf probabilities of 0 instead of NaN.
   INLINE void allow_empty() thread {
     if (row_max == -kInfinity) {
       row_max = 0.0f;
-      sum_without_max -= sum_without_max; // A NaN stays.
     }
   }
 
@@ -70,39 +74,49 @@ INLINE float prediction(Softmax softmax, MaxAndIndex best) {
   return softmax.sum() == softmax.sum() ? best.index : -1.0f;
 }
 
-// The online softmax: finds a Softmax in one pass. Each lane has a running max,
-// and rescales its sums when that rises.
+// The online softmax: finds a Softmax in one pass, with the row's true max.
+//
+// Each lane holds back its largest logit so far, and adds up the exps of the
+// others less a `base`. That follows the max only after a rise of over 1, which
+// keeps rescaling errors from piling up along sorted logits.
 template <bool kWithWeightedSum>
 struct SoftmaxReducer {
   using Result = Softmax;
 
   Scaling scaling;
   Lanes running_max = splat(-kInfinity);
+  Lanes base = splat(lowest()); // Subtracting -inf from -inf would give NaN.
   Sum sum_without_max = Sum{};
   Sum weighted_sum = Sum{};
 
-  // Adds a pack of logits, and returns them capped.
-  INLINE Pack add(Cursor, Pack logits) thread {
-    const Pack x = scaling.softcap(logits).value;
-    add_capped(x);
-    return x;
+  INLINE void add(Cursor, Pack logits) thread {
+    add_capped(scaling.softcap(logits).value);
   }
 
-  INLINE Softmax join(thread Team& team) const thread {
-    const float top = team.max(running_max);
+  INLINE Softmax join(SimdLanes lanes) thread {
+    const float top = lanes.max(running_max);
+    move_base(splat(max(top, lowest())));
+    // All but one of the lanes' maxes now join the sum. Those that equal the
+    // row's are counted apart, as taking 1 off a sum would cancel.
     const LaneMask has_max = running_max == top;
-    const Lanes shift = running_max - max(top, lowest());
-    const Lanes factor = scaling.exp_of(shift);
-    const Lanes own_term = where(has_max, splat(0.0f), factor);
-    const float others = team.sum(sum_without_max.value() * factor + own_term);
-    const float ties =
-        team.sum(where(has_max, splat(1.0f), splat(0.0f))) - 1.0f;
+    const Lanes offset = running_max - base;
+    const Lanes term = where(has_max, splat(0.0f), scaling.exp_of(offset));
+    const float others = lanes.sum(sum_without_max.value() + term);
+    const float maxes = lanes.sum(where(has_max, splat(1.0f), splat(0.0f)));
+    const float ties = top == -kInfinity ? 0.0f : maxes - 1.0f;
     Softmax softmax{scaling, top, others + ties, 0.0f};
     if (kWithWeightedSum) {
       softmax.weighted_sum =
-          team.sum(weigh(factor, weighted_sum.value() + weighted_shift(shift)));
+          lanes.sum(weighted_sum.value() + weigh(term, offset));
     }
     return softmax;
+  }
+
+  INLINE void take(Softmax result, bool exists) thread {
+    running_max = splat(exists ? result.row_max : -kInfinity);
+    base = max(running_max, splat(lowest()));
+    sum_without_max.take(result.sum_without_max, exists);
+    weighted_sum.take(result.weighted_sum, exists);
   }
 
   template <typename Parts>
@@ -115,12 +129,13 @@ struct SoftmaxReducer {
     for (Cursor cursor = parts.pass(); cursor.more(); cursor.next()) {
       of_maxes.add_capped(parts.read(maxes, cursor, -kInfinity));
     }
-    Softmax whole = of_maxes.join(parts.team);
+    Softmax whole = parts.team.join(of_maxes);
 
     Sum more_sum;
     Sum more_weighted;
     for (Cursor cursor = parts.pass(); cursor.more(); cursor.next()) {
-      const Pack shift = parts.read(maxes, cursor, -kInfinity) - whole.row_max;
+      const Pack shift =
+          parts.read(maxes, cursor, -kInfinity) - max(whole.row_max, lowest());
       const Pack factor = scaling.exp_of(shift);
       const Pack sum = parts.read(sums, cursor, 0.0f);
       more_sum.add(factor * sum);
@@ -129,43 +144,45 @@ struct SoftmaxReducer {
             factor, parts.read(weighted_sums, cursor, 0.0f) + shift * sum));
       }
     }
-    whole.sum_without_max += more_sum.join(parts.team);
+    whole.sum_without_max += parts.team.join(more_sum);
     if (kWithWeightedSum) {
-      whole.weighted_sum += more_weighted.join(parts.team);
+      whole.weighted_sum += parts.team.join(more_weighted);
     }
     return whole;
   }
 
   INLINE void add_capped(Pack x) thread {
-    // Moving the max only for a rise of over 1 saves an exp for most packs, and
-    // keeps rescaling errors from piling up along sorted logits.
-    const Lanes top = lane_max(x);
-    LaneMask rises = 1.0f < (top - running_max) * scaling.scale;
-    if (any(rises)) {
-      const Lanes shift = where(rises, running_max - top, splat(0.0f));
-      const Lanes factor = scaling.exp_of(shift);
-      if (kWithWeightedSum) {
-        weighted_sum.rescale(weighted_shift(shift), factor);
-      }
-      sum_without_max.rescale(where(rises, splat(1.0f), splat(0.0f)), factor);
-      running_max = where(rises, top, running_max);
-      EACH(i) { // Take the new max out of the pack, once.
-        const LaneMask is_max = both(rises, x.at[i] == top);
-        x.at[i] = where(is_max, splat(-kInfinity), x.at[i]);
-        rises = rises ^ is_max;
-      }
+    EACH(i) {
+      const Lanes larger = max(x.at[i], running_max);
+      x.at[i] = min(running_max, x.at[i]);
+      running_max = larger;
     }
-    // While every logit so far is -inf, subtracting the max would give NaN.
-    const Pack offset = x - repeat(max(running_max, splat(lowest())));
+    const LaneMask rises = 1.0f < (running_max - base) * scaling.scale;
+    if (kLanes == 1 ||
+        any(rises)) { // On a GPU, some thread's nearly always does.
+      move_base(where(rises, running_max, base));
+    }
+    add_offsets(x - repeat(base));
+  }
+
+  INLINE void move_base(Lanes higher) thread {
+    const Lanes shift = base - higher;
+    const Lanes factor = scaling.exp_of(shift);
+    if (kWithWeightedSum) {
+      weighted_sum.rescale(factor);
+      weighted_sum.add(weigh(factor, shift) * sum_without_max.value());
+    }
+    sum_without_max.rescale(factor);
+    base = higher;
+  }
+
+  // Adds capped logits less the base, and returns their exps.
+  INLINE Pack add_offsets(Pack offset) thread {
     const Pack exps = scaling.exp_of(offset);
     sum_without_max.add(exps);
     if (kWithWeightedSum) {
       weighted_sum.add(weigh(exps, offset));
     }
-  }
-
-  // What the weighted sum gains when every offset so far changes by `shift`.
-  INLINE Lanes weighted_shift(Lanes shift) const thread {
-    return shift * (1.0f + sum_without_max.value());
+    return exps;
   }
 };

@@ -28,15 +28,12 @@ struct SoftmaxPair {
 
   template <typename Row>
   INLINE PairPack at(thread Row& row, Cursor cursor) const thread {
-    const SoftmaxPack x = of_inputs.at(cursor, row.inputs(cursor));
-    return join(x, of_targets.at(cursor, row.targets(cursor)));
+    return at(cursor, row.inputs(cursor), row.targets(cursor));
   }
 
   INLINE PairPack at(Cursor cursor, Pack inputs, Pack targets) const thread {
-    return join(of_inputs.at(cursor, inputs), of_targets.at(cursor, targets));
-  }
-
-  INLINE PairPack join(SoftmaxPack x, SoftmaxPack t) const thread {
+    const SoftmaxPack x = of_inputs.at(cursor, inputs);
+    const SoftmaxPack t = of_targets.at(cursor, targets);
     const Pack q = of_inputs.probs(x);
     const Pack p = of_targets.probs(t);
     const Pack r =
@@ -63,9 +60,11 @@ template <typename Row>
 INLINE SoftmaxPair<typename Row::RowSoftmax> find_softmaxes(thread Row& row) {
   auto of_inputs = row.softmax_reducer(kInputs);
   auto of_targets = row.softmax_reducer(kTargets);
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
-    of_inputs.add(cursor, row.inputs(cursor));
-    of_targets.add(cursor, row.targets(cursor));
+  FOR_PACKS(cursor, row.pass()) {
+    const Pack x = row.inputs(cursor);
+    const Pack t = row.targets(cursor);
+    of_inputs.add(cursor, x);
+    of_targets.add(cursor, t);
   }
   const auto q = row.softmax(of_inputs);
   return pair_of(q, row.softmax(of_targets));

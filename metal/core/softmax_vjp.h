@@ -43,9 +43,14 @@ struct SoftmaxVjpReducer {
     others.add(g);
   }
 
-  INLINE SoftmaxVjp join(thread Team& team) const thread {
-    const float first = confident.join(team);
-    return SoftmaxVjp{first, others.join(team)};
+  INLINE SoftmaxVjp join(SimdLanes lanes) const thread {
+    const float first = confident.join(lanes);
+    return SoftmaxVjp{first, others.join(lanes)};
+  }
+
+  INLINE void take(SoftmaxVjp result, bool exists) thread {
+    confident.take(result.confident, exists);
+    others.take(result.others, exists);
   }
 
   template <typename Parts>

@@ -28,6 +28,6 @@ struct Parts {
   }
 
   INLINE Pack read(int64_t saved, Cursor cursor, float padding) const thread {
-    return cursor.read(partials, saved, false, padding);
+    return cursor.read(partials + saved, padding);
   }
 };

@@ -24,8 +24,26 @@ INLINE float abs(float x) {
   return fabsf(x);
 }
 
+INLINE float copysign(float size, float sign) {
+  return copysignf(size, sign);
+}
+
 INLINE float max(float a, float b) {
   return fmaxf(a, b);
+}
+
+INLINE float min(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  float lower;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(lower) : "f"(a), "f"(b));
+  return lower;
+#else
+  return a < b ? a : b;
+#endif
+}
+
+INLINE float fma(float a, float b, float c) {
+  return fmaf(a, b, c);
 }
 
 INLINE float exp(float x) {
@@ -41,6 +59,28 @@ INLINE float exp2(float x) {
 
 INLINE float log(float x) {
   return logf(x);
+}
+
+INLINE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+INLINE float float_of_bits(unsigned bits) {
+  return __uint_as_float(bits);
+}
+
+INLINE float float_of_float16_bits(unsigned bits) {
+  return __half2float(__ushort_as_half(bits));
+}
+
+// The compiler would undo this sum, and add three terms for every address.
+template <typename T>
+INLINE T* advance(T* pointer, int64_t count) {
+  auto address = __cvta_generic_to_global(pointer + count);
+  asm("" : "+l"(address));
+  return static_cast<T*>(__cvta_global_to_generic(address));
 }
 
 INLINE float shuffle_xor(float x, int distance) {

@@ -17,6 +17,7 @@
 #undef constant
 
 // The signature that MLX writes has no launch bounds. Without them a kernel may
-// take too many registers to launch.
+// take too many registers to launch. The 1 keeps the compiler from spilling
+// some so as to fit a second block.
 #undef __global__
-#define __global__ __attribute__((global)) __launch_bounds__(LOSS_THREADS)
+#define __global__ __attribute__((global)) __launch_bounds__(LOSS_THREADS, 1)

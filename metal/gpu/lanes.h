@@ -7,7 +7,6 @@ enum { kLanes = 1, kPackWidth = 8 };
 
 static constant constexpr bool kAlignsPacks = true;
 static constant constexpr bool kReversesSecondPass = true;
-static constant constexpr bool kCachesInputs = true;
 
 INLINE float splat(float x) {
   return x;
@@ -21,8 +20,8 @@ INLINE float where(bool mask, float yes, float no) {
   return mask ? yes : no;
 }
 
-INLINE bool both(bool a, bool b) {
-  return a && b;
+INLINE float first_lane(float x) {
+  return x;
 }
 
 INLINE bool any(bool mask) {

@@ -5,50 +5,60 @@ struct alignas(16) Block {
   T at[kPackSize];
 };
 
+// The same bytes, as they are held between a load and its use. The compiler
+// would give each half of a Block a register of its own.
 template <typename T>
-INLINE Pack load(device T* from, int64_t index) {
-  const Block<T> block = *reinterpret_cast<device Block<T>*>(from + index);
-  RETURN_EACH(Pack, static_cast<float>(block.at[i]))
+struct alignas(16) Words {
+  unsigned at[kPackSize * sizeof(T) / 4];
+};
+
+template <typename T>
+INLINE Words<T> load_words(device T* from, int index) {
+  return *reinterpret_cast<device Words<T>*>(from + index);
+}
+
+INLINE Pack unpack(Words<loss_float32> words) {
+  RETURN_EACH(Pack, float_of_bits(words.at[i]))
+}
+
+INLINE Pack unpack(Words<loss_bfloat16> words) {
+  RETURN_EACH(
+      Pack,
+      float_of_bits(
+          i % 2 ? words.at[i / 2] & 0xffff0000u : words.at[i / 2] << 16))
+}
+
+INLINE Pack unpack(Words<loss_float16> words) {
+  RETURN_EACH(Pack, float_of_float16_bits(words.at[i / 2] >> i % 2 * 16))
 }
 
 template <typename T>
-INLINE float load_one(device T* from, int64_t index) {
+INLINE Pack load(device T* from, int index) {
+  return unpack(load_words(from, index));
+}
+
+template <typename T>
+INLINE float load_one(device T* from, int index) {
   return static_cast<float>(from[index]);
 }
 
 template <typename T>
-INLINE Pack
-load_through(device T* from, threadgroup Block<T>* cached, bool fills) {
-  Block<T> block;
-  if (fills) {
-    block = *reinterpret_cast<device Block<T>*>(from);
-    *cached = block;
-  } else {
-    block = *cached;
-  }
-  RETURN_EACH(Pack, static_cast<float>(block.at[i]))
-}
-
-// Loads a pack of inputs through block number `block` of threadgroup memory,
-// which the first pass fills. A block is one thread's own, so needs no barrier.
-template <typename Buffers>
-INLINE Pack
-load_cached_inputs(Buffers buffers, int64_t index, int block, bool is_first) {
-  return load_through(buffers.inputs + index, buffers.cache + block, is_first);
-}
-
-template <typename T>
-INLINE void store(device T* to, int64_t index, Pack values) {
+INLINE void store(device T* to, int index, Pack values) {
   Block<T> block;
   EACH(i) block.at[i] = static_cast<T>(values.at[i]);
   *reinterpret_cast<device Block<T>*>(to + index) = block;
+}
+
+template <typename T>
+INLINE void store_one(device T* to, int index, float value) {
+  to[index] = static_cast<T>(value);
 }
 
 // These two move elements `first` up to `end` of a pack. Their loops cover all
 // of it, so that they unroll and the pack stays in registers.
 template <typename T>
 INLINE Pack
-load_range(device T* from, int64_t index, int first, int end, float padding) {
+load_range(device T* from, int index, int first, int end, float padding) {
   RETURN_EACH(
       Pack,
       first <= i && i < end ? static_cast<float>(from[index + i]) : padding)
@@ -56,7 +66,7 @@ load_range(device T* from, int64_t index, int first, int end, float padding) {
 
 template <typename T>
 INLINE void
-store_range(device T* to, int64_t index, int first, int end, Pack values) {
+store_range(device T* to, int index, int first, int end, Pack values) {
   EACH(i) {
     if (first <= i && i < end) {
       to[index + i] = static_cast<T>(values.at[i]);

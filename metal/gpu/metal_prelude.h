@@ -19,8 +19,21 @@ INLINE float abs(float x) {
   return metal::precise::fabs(x);
 }
 
+INLINE float copysign(float size, float sign) {
+  return metal::copysign(size, sign);
+}
+
 INLINE float max(float a, float b) {
   return metal::precise::fmax(a, b);
+}
+
+// NaN in `b` comes through.
+INLINE float min(float a, float b) {
+  return a < b ? a : b;
+}
+
+INLINE float fma(float a, float b, float c) {
+  return metal::precise::fma(a, b, c);
 }
 
 INLINE float exp(float x) {
@@ -33,6 +46,24 @@ INLINE float exp2(float x) {
 
 INLINE float log(float x) {
   return metal::precise::log(x);
+}
+
+INLINE float reciprocal(float x) {
+  return metal::fast::divide(1.0f, x);
+}
+
+INLINE float float_of_bits(unsigned bits) {
+  return as_type<float>(bits);
+}
+
+// Takes the low half of `bits`.
+INLINE float float_of_float16_bits(unsigned bits) {
+  return float(as_type<half>(ushort(bits)));
+}
+
+template <typename T>
+INLINE device T* advance(device T* pointer, int64_t count) {
+  return pointer + count;
 }
 
 INLINE float shuffle_xor(float x, int distance) {

@@ -9,12 +9,19 @@
 // the launch does not use.
 [[kernel]] void run_loss(
     BUFFERS_AND_PARAMS,
-    threadgroup losses::Block<losses::Input>* cache [[threadgroup(0)]],
     uint3 group [[threadgroup_position_in_grid]],
     uint3 position [[thread_position_in_threadgroup]]) {
   threadgroup float scratch[losses::kScratchFloats];
 #define TYPED(number, name, Element, extent) \
   reinterpret_cast<device losses::Element*>(name),
-  const losses::Buffers buffers{FOR_EACH_BUFFER(TYPED) cache};
+  losses::Buffers buffers{FOR_EACH_BUFFER(TYPED)};
+  // Metal assumes that two arguments never overlap. Through one pointer, the
+  // compiler keeps an element's read ahead of its write.
+  if (params.inputs_grad == losses::kInPlace) {
+    buffers.inputs_grad = buffers.inputs;
+  }
+  if (params.targets_grad == losses::kInPlace) {
+    buffers.targets_grad = buffers.targets;
+  }
   losses::run(&params, buffers, scratch, group.x, group.y, position.x);
 }

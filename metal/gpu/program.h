@@ -9,6 +9,8 @@ namespace losses {
 #include "lanes.h"
 #include "../core/pack.h"
 #include "memory.h"
+#include "../core/cursor.h"
+#include "reader.h"
 #include "team.h"
 #include "../core/core.h"
 #include "../losses/table.h"
@@ -25,7 +27,10 @@ using Boolean = bool;
 struct Buffers {
 #define BUFFER_FIELD(number, name, Element, extent) device Element* name;
   FOR_EACH_BUFFER(BUFFER_FIELD)
-  threadgroup Block<Input>* cache;
+
+  enum { kBatch = LOSS_BATCH };
+  using InputsReader = Reader<Input, kBatch>;
+  using TargetsReader = Reader<Target, kBatch>;
 };
 
 INLINE void run(
@@ -35,19 +40,12 @@ INLINE void run(
     int group_x,
     int group_y,
     int position) {
-  // Metal assumes that two arguments never overlap. Through one pointer, the
-  // compiler keeps an element's read ahead of its write.
-  if (params->inputs_grad == kInPlace) {
-    buffers.inputs_grad = buffers.inputs;
-  }
-  if (params->targets_grad == kInPlace) {
-    buffers.targets_grad = buffers.targets;
-  }
   const int64_t group = int64_t(group_y) * params->grid_width + group_x;
   const int64_t number =
       group * params->teams_per_group + position / params->team_size;
   const Team team{position % params->team_size, params->team_size, scratch, 0};
-  Row<Buffers> row(params, buffers, team, number);
+  const Path path{!LOSS_FAST_PATH, !LOSS_FAST_PATH, !LOSS_FAST_PATH};
+  Row<Buffers> row(params, buffers, team, path, number);
   LOSS_KERNEL(row);
 }
 

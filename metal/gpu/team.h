@@ -1,3 +1,24 @@
+enum { kSimdSize = 32 };
+
+// Some neighbouring lanes of a simdgroup, a power of two.
+struct SimdLanes {
+  int count;
+
+  INLINE float max(float value) const thread {
+    for (int distance = count / 2; distance > 0; distance /= 2) {
+      value = losses::max(value, shuffle_xor(value, distance));
+    }
+    return value;
+  }
+
+  INLINE float sum(float value) const thread {
+    for (int distance = count / 2; distance > 0; distance /= 2) {
+      value += shuffle_xor(value, distance);
+    }
+    return value;
+  }
+};
+
 // The threads that share a row: a power of two within one simdgroup, or a whole
 // threadgroup. They reduce in a fixed order, and all of them get the result.
 struct Team {
@@ -6,44 +27,27 @@ struct Team {
   threadgroup float* scratch;
   int round;
 
-  INLINE float max(float value) thread {
-    return reduce<true>(value);
-  }
-
-  INLINE float sum(float value) thread {
-    return reduce<false>(value);
-  }
-
- private:
-  enum { kSimdSize = 32 };
-
-  template <bool kMax>
-  static INLINE float across_lanes(float value, int lanes) {
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      const float other = shuffle_xor(value, distance);
-      value = kMax ? losses::max(value, other) : value + other;
-    }
-    return value;
-  }
-
-  template <bool kMax>
-  INLINE float reduce(float value) thread {
+  // Gives every thread a reducer's result. It takes at most one barrier.
+  template <typename Reducer>
+  INLINE typename Reducer::Result join(Reducer reducer) thread {
+    using Result = typename Reducer::Result;
+    static_assert(2 * kSimdSize * sizeof(Result) <= 4 * kScratchFloats, "");
     if (size <= kSimdSize) {
-      return across_lanes<kMax>(value, size);
+      return reducer.join(SimdLanes{size});
     }
     // Rounds alternate between two halves of the scratch. The next round's
     // barrier then lies between reading a half and writing it again.
-    threadgroup float* values = scratch + round * kSimdSize;
+    threadgroup Result* results = reinterpret_cast<threadgroup Result*>(
+        scratch + round * (kScratchFloats / 2));
     round = 1 - round;
     const int lane = rank % kSimdSize;
-    value = across_lanes<kMax>(value, kSimdSize);
+    const Result own = reducer.join(SimdLanes{kSimdSize});
     if (lane == 0) {
-      values[rank / kSimdSize] = value;
+      results[rank / kSimdSize] = own;
     }
     barrier();
-    const float neutral = kMax ? -kInfinity : 0.0f;
-    const bool present = lane < size / kSimdSize;
-    return across_lanes<kMax>(
-        present ? float(values[lane]) : neutral, kSimdSize);
+    const bool exists = lane < size / kSimdSize;
+    reducer.take(results[exists ? lane : 0], exists);
+    return reducer.join(SimdLanes{kSimdSize});
   }
 };

@@ -19,7 +19,6 @@ struct Params {
   int32_t team_size;
   int32_t teams_per_group;
   int32_t grid_width;
-  int32_t cached_classes; // Inputs that stay in threadgroup memory.
   int32_t aligned; // Every operand starts on a 16-byte boundary.
 
   // One of the `Gradient` values each.
@@ -49,6 +48,6 @@ enum Limits {
   // What a loss may use of a split row: passes, and floats between the stages.
   kMaxPasses = 3,
   kMaxPartials = 16,
-  // Threadgroup memory for reductions: two rounds of one float per simdgroup.
-  kScratchFloats = 64,
+  // Threadgroup memory for reductions: two rounds of a Softmax per simdgroup.
+  kScratchFloats = 320,
 };

@@ -2,19 +2,18 @@
 // is p. The inputs' softmax is q. There is no gradient.
 template <typename Row>
 INLINE void compare(thread Row& row) {
-  Label inputs_label = row.label();
-  Label targets_label = inputs_label;
-  const bool counted = inputs_label.counted;
+  const Label label = row.label();
+  row.ignore_unless(label.counted);
 
   auto of_inputs = row.softmax_reducer(kInputs);
   auto of_targets = row.softmax_reducer(kTargets);
   ArgMax inputs_best;
   ArgMax targets_best;
-  for (Cursor cursor = row.pass(counted); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const Pack x = row.inputs(cursor);
     const Pack t = row.targets(cursor);
-    inputs_label.pick(cursor, of_inputs.add(cursor, x));
-    targets_label.pick(cursor, of_targets.add(cursor, t));
+    of_inputs.add(cursor, x);
+    of_targets.add(cursor, t);
     inputs_best.add(x, row.class_indices(cursor));
     targets_best.add(t, row.class_indices(cursor));
   }
@@ -24,16 +23,16 @@ INLINE void compare(thread Row& row) {
 
   float results[kComparisonColumns];
   results[kInputsLogProb] =
-      q.log_prob(row.reduce(inputs_label.picked)) * inputs_label.weight;
+      q.log_prob(row.logit_of(label, kInputs).capped) * label.weight;
   results[kTargetsLogProb] =
-      p.log_prob(row.reduce(targets_label.picked)) * inputs_label.weight;
+      p.log_prob(row.logit_of(label, kTargets).capped) * label.weight;
   results[kInputsPrediction] = prediction(q, row.reduce(inputs_best));
   results[kTargetsPrediction] = prediction(p, row.reduce(targets_best));
 
   Sum forward;
   Sum reverse;
   Sum distance;
-  for (Cursor cursor = row.pass(counted); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const PairPack c = pair.at(row, cursor);
     forward.add(c.kl_terms());
     reverse.add(-weigh(c.q, c.log_ratio) - c.excess);
@@ -45,6 +44,6 @@ INLINE void compare(thread Row& row) {
 
   UNROLL for (int column = 0; column < kComparisonColumns; ++column) {
     const float ignored = column >= kInputsPrediction ? -1.0f : 0.0f;
-    row.set_result(counted ? results[column] : ignored, column);
+    row.set_result(label.counted ? results[column] : ignored, column);
   }
 }

@@ -18,26 +18,15 @@ INLINE ZLoss z_loss_of(Softmax softmax, float factor) {
   return ZLoss{factor * logsumexp * logsumexp, 2.0f * factor * logsumexp};
 }
 
-// Whether every class's weight counts. Without smoothing, only the label's
-// does.
+// Adds up the weights of the classes but the label's, beside the first pass.
 template <typename Row>
-INLINE bool weighs_every_class(const thread Row& row) {
-  return row.params->label_smoothing > 0.0f && row.has(kClassWeights);
-}
-
-// The first pass, but for its softmax: picks up the label's capped logit, and
-// adds up the weights of the other classes.
-template <typename Row>
-INLINE void gather_target(
-    const thread Row& row,
-    Cursor cursor,
-    Pack capped,
-    thread Label& label,
-    thread Sum& other_weights) {
-  label.pick(cursor, capped);
-  if (weighs_every_class(row)) {
-    other_weights.add(label.put(cursor, row.class_weights(cursor), 0.0f));
+INLINE float other_weights(thread Row& row, Label label) {
+  Sum sum;
+  FOR_PACKS(cursor, row.same_pass(true)) {
+    sum.add(
+        where(cursor.is_at(label.position), 0.0f, row.class_weights(cursor)));
   }
+  return row.reduce(sum);
 }
 
 struct LossAndMass {
@@ -52,22 +41,22 @@ INLINE LossAndMass finish_cross_entropy(
     thread Row& row,
     typename Row::RowSoftmax softmax,
     Label label,
-    Sum other_weights,
     float by_logsumexp) {
   const Scaling scaling = row.scaling_of(kInputs);
-  const float smoothing = row.params->label_smoothing;
-  const bool smooths = smoothing > 0.0f;
-  const bool weighs_all = weighs_every_class(row);
+  const float smoothing = row.label_smoothing();
+  // Without smoothing, only the label's weight counts.
+  const bool weighs_all = smoothing > 0.0f && row.has(kClassWeights);
   // What smoothing gives to each class, before its weight.
   const float share =
       smoothing / (float(row.params->classes) * row.params->shards);
 
-  const float label_offset = row.reduce(label.picked) - softmax.row_max;
+  const LabelLogit logit = row.logit_of(label);
+  const float label_offset = logit.capped - softmax.row_max;
   const float label_mass = ((1.0f - smoothing) + share) * label.weight;
   const float other_classes =
       float(row.params->classes - (label.is_past_the_end ? 0 : 1));
   const float other_mass =
-      share * (weighs_all ? row.reduce(other_weights) : other_classes);
+      share * (weighs_all ? other_weights(row, label) : other_classes);
   const ZLoss z_loss = z_loss_of(softmax, row.params->z_loss);
 
   // The label's own gradient has q - 1 in it, which cancels in a confident row.
@@ -80,34 +69,34 @@ INLINE LossAndMass finish_cross_entropy(
   const float label_grad = q_factor * label_exp / softmax.sum() -
       cotangent * label_mass * softmax.complement(label_exp);
 
-  Sum smoothed_offsets;
-  const bool needed = row.wants_grad() || (smooths && label.counted);
-  for (Cursor cursor = row.pass(needed); cursor.more(); cursor.next()) {
-    if (!label.counted) {
-      row.set_inputs_grad(cursor, filled(0.0f));
-      continue;
-    }
-    const SoftmaxPack q = softmax.at(cursor, row.inputs(cursor));
-    Pack grad = q.exps * exps_factor;
-    if (weighs_all) {
-      const Pack shares = row.class_weights(cursor) * share;
-      smoothed_offsets.add(weigh(shares, q.offset));
-      grad = grad - shares * cotangent;
-    } else if (smooths) {
-      smoothed_offsets.add(cursor.inside(q.offset) * share);
-      grad = grad - share * cotangent;
-    }
-    if (row.wants_grad()) {
-      grad = label.put(cursor, grad, label_grad);
-      row.set_inputs_grad(cursor, scaling.softcap_vjp(grad, q.cap_derivative));
-    }
-  }
-
   // log q = scale * offset - log_sum
   float offsets = weigh((1.0f - smoothing) * label.weight, label_offset);
-  if (smooths) {
+  if (smoothing == 0.0f) {
+    FOR_PACKS(cursor, row.pass(row.wants_grad())) {
+      const SoftmaxPack q = softmax.at(cursor, row.inputs(cursor));
+      const Pack grad = q.exps * exps_factor;
+      row.set_inputs_grad(cursor, scaling.softcap_vjp(grad, q.cap_derivative));
+    }
+  } else {
+    Sum smoothed_offsets;
+    FOR_PACKS(cursor, row.pass()) {
+      const SoftmaxPack q = softmax.at(cursor, row.inputs(cursor));
+      Pack shares = filled(share);
+      if (weighs_all) {
+        shares = row.class_weights(cursor) * share;
+        smoothed_offsets.add(weigh(shares, q.offset));
+      } else {
+        smoothed_offsets.add(cursor.inside(q.offset) * share);
+      }
+      if (row.wants_grad()) {
+        const Pack grad = q.exps * exps_factor - shares * cotangent;
+        row.set_inputs_grad(
+            cursor, scaling.softcap_vjp(grad, q.cap_derivative));
+      }
+    }
     offsets += row.reduce(smoothed_offsets);
   }
+  row.set_label_grad(label, logit, label_grad);
   const float mass = label_mass + other_mass;
   return LossAndMass{
       mass * softmax.log_sum() - scaling.scale * offsets + z_loss.value, mass};
@@ -115,15 +104,13 @@ INLINE LossAndMass finish_cross_entropy(
 
 template <typename Row>
 INLINE void cross_entropy(thread Row& row) {
-  Label label = row.label();
+  const Label label = row.label();
+  row.ignore_unless(label.counted);
   auto reducer = row.softmax_reducer(kInputs);
-  Sum other_weights;
-  for (Cursor cursor = row.pass(label.counted); cursor.more(); cursor.next()) {
-    const Pack capped = reducer.add(cursor, row.inputs(cursor));
-    gather_target(row, cursor, capped, label, other_weights);
+  FOR_PACKS(cursor, row.pass()) {
+    reducer.add(cursor, row.inputs(cursor));
   }
   const auto softmax = row.softmax(reducer);
-  const float loss =
-      finish_cross_entropy(row, softmax, label, other_weights, 0.0f).loss;
+  const float loss = finish_cross_entropy(row, softmax, label, 0.0f).loss;
   row.set_result(label.counted ? loss : 0.0f);
 }

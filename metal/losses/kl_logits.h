@@ -12,7 +12,7 @@ INLINE void kl_logits(thread Row& row) {
 
   Sum sum;
   SoftmaxVjpReducer vjp_sums;
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const PairPack c = pair.at(row, cursor);
     sum.add(c.kl_terms());
     if (has_third_pass) {
@@ -30,7 +30,7 @@ INLINE void kl_logits(thread Row& row) {
   }
 
   const SoftmaxVjp vjp = row.reduce(vjp_sums);
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const PairPack c = pair.at(row, cursor);
     const Pack terms = weigh(c.p, c.log_ratio);
     row.set_targets_grad(

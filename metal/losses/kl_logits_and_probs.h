@@ -5,7 +5,7 @@ INLINE void kl_logits_and_probs(thread Row& row) {
   const bool counted = row.apply_mask();
   const bool of_inputs = row.params->inputs_space == kLogits;
   auto reducer = row.softmax_reducer(of_inputs ? kInputs : kTargets);
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     reducer.add(cursor, of_inputs ? row.inputs(cursor) : row.targets(cursor));
   }
   const auto softmax = row.softmax(reducer);
@@ -18,7 +18,7 @@ INLINE void kl_logits_and_probs(thread Row& row) {
   SoftmaxVjp vjp{0.0f, 0.0f};
   for (int round = 0; round < 2; ++round) {
     const bool needed = round == 0 || row.wants_grad();
-    for (Cursor cursor = row.pass(needed); cursor.more(); cursor.next()) {
+    FOR_PACKS(cursor, row.pass(needed)) {
       const Pack x = row.inputs(cursor);
       const Pack t = padded_targets(row, cursor);
       const SoftmaxPack classes = softmax.at(cursor, either(of_inputs, x, t));

@@ -47,7 +47,7 @@ INLINE KlTerms kl_terms(Pack x, Pack t, const constant Params* params) {
 
 // Reads the targets, padded with a probability of 0 in their own space.
 template <typename Row>
-INLINE Pack padded_targets(const thread Row& row, Cursor cursor) {
+INLINE Pack padded_targets(thread Row& row, Cursor cursor) {
   return row.targets(
       cursor, row.params->targets_space == kProbs ? 0.0f : -kInfinity);
 }
@@ -57,7 +57,7 @@ template <bool kSums, typename Row>
 INLINE void kl_in_one_pass(thread Row& row) {
   const float row_cotangent = kSums ? row.cotangent() : 0.0f;
   Sum sum;
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const KlTerms terms = kl_terms(
         row.inputs(cursor, 1.0f), padded_targets(row, cursor), row.params);
     if (kSums) {

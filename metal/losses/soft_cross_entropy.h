@@ -8,8 +8,8 @@ struct SoftTargets {
 };
 
 template <typename Row>
-INLINE SoftTargets soft_targets(const thread Row& row, Cursor cursor) {
-  const float smoothing = row.params->label_smoothing;
+INLINE SoftTargets soft_targets(thread Row& row, Cursor cursor) {
+  const float smoothing = row.label_smoothing();
   const float share = smoothing / float(row.params->classes);
   const Pack t = row.targets(cursor, 0.0f);
   const Pack weights = row.has(kClassWeights) ? row.class_weights(cursor)
@@ -27,7 +27,7 @@ INLINE void soft_cross_entropy(thread Row& row) {
   // Two sums, so that a nearly certain class does not round away the others.
   Sum majors;
   Sum minors;
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     reducer.add(cursor, row.inputs(cursor));
     const SoftTargets t = soft_targets(row, cursor);
     majors.add(where(t.is_major, t.mass, 0.0f));
@@ -41,7 +41,7 @@ INLINE void soft_cross_entropy(thread Row& row) {
   const float cotangent = row.cotangent();
 
   Sum offsets;
-  for (Cursor cursor = row.pass(); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const SoftmaxPack q = softmax.at(cursor, row.inputs(cursor));
     const SoftTargets t = soft_targets(row, cursor);
     offsets.add(weigh(t.mass, q.offset));

@@ -5,21 +5,22 @@
 // - The name of the loss, of its kernel here, and of its formula in
 //   csrc/reference/.
 // - What the CPU compiles: BOTH_PATHS where the fast path is worth its build
-//   time, or else GENERAL_PATH. A GPU has both paths of every kernel. With
-//   NO_KERNEL, every back end runs the reference formula.
+//   time, ALL_PATHS where a fast path with a softcap is too, or else
+//   GENERAL_PATH. A GPU has both paths of every kernel. With NO_KERNEL, every
+//   back end runs the reference formula.
 // - The operands that it needs, and those that it may be given, from
 //   interface/buffers.h.
 // - How many operands get gradients: none, the inputs, or the targets too.
 // - How many results it has for each row, or kElementwise for one per class.
 // clang-format off
 #define FOR_EACH_LOSS(X)                                                       \
-  X(cross_entropy, BOTH_PATHS,                                                 \
+  X(cross_entropy, ALL_PATHS,                                                  \
     {kInputs, kLabels},  {kClassWeights}, 1, 1)                                \
   X(cross_entropy_shard, GENERAL_PATH,                                         \
     {kInputs, kLabels},  {kClassWeights}, 1, kShardColumns)                    \
   X(soft_cross_entropy, GENERAL_PATH,                                          \
     {kInputs, kTargets}, {kClassWeights}, 2, 1)                                \
-  X(token_stats, BOTH_PATHS,                                                   \
+  X(token_stats, ALL_PATHS,                                                    \
     {kInputs, kLabels},  {},              1, kStatColumns)                     \
   X(kl_probs, GENERAL_PATH,                                                    \
     {kInputs, kTargets}, {kMask},         2, 1)                                \
@@ -70,9 +71,9 @@ enum ShardColumn {
   kShardColumns,
 };
 
-// The kernels, for a back end that is compiling them. A file may use those
-// above it.
-#ifdef LOSS_FAST_PATH
+// The kernels, for a back end that has included core/core.h. A file may use
+// those above it.
+#ifdef FOR_PACKS
 // clang-format off
 #include "cross_entropy.h"
 #include "cross_entropy_shard.h"

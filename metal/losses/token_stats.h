@@ -2,18 +2,20 @@
 // one pass. A second gives the gradient for the cotangents of the first three.
 template <typename Row>
 INLINE void token_stats(thread Row& row) {
-  Label label = row.label();
+  const Label label = row.label();
+  row.ignore_unless(label.counted);
   const Scaling scaling = row.scaling_of(kInputs);
 
   auto reducer = row.weighted_softmax_reducer(kInputs);
   ArgMax best;
-  for (Cursor cursor = row.pass(label.counted); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass()) {
     const Pack logits = row.inputs(cursor);
-    label.pick(cursor, reducer.add(cursor, logits));
+    reducer.add(cursor, logits);
     best.add(logits, row.class_indices(cursor));
   }
   const auto softmax = row.softmax(reducer);
-  const float label_offset = row.reduce(label.picked) - softmax.row_max;
+  const LabelLogit logit = row.logit_of(label);
+  const float label_offset = logit.capped - softmax.row_max;
   const float mean_offset = softmax.weighted_sum / softmax.sum();
   const float predicted = prediction(softmax, row.reduce(best));
 
@@ -40,17 +42,12 @@ INLINE void token_stats(thread Row& row) {
       (weigh(label_exp, label_q_factor) +
        by_log_prob * softmax.complement(label_exp) * softmax.sum());
 
-  const bool needed = row.wants_grad();
-  for (Cursor cursor = row.pass(needed); cursor.more(); cursor.next()) {
-    if (!label.counted) {
-      row.set_inputs_grad(cursor, filled(0.0f));
-      continue;
-    }
+  FOR_PACKS(cursor, row.pass(row.wants_grad())) {
     const SoftmaxPack q = softmax.at(cursor, row.inputs(cursor));
     const Pack q_factor =
         (mean_offset - q.offset) * by_offset + (by_logsumexp - by_log_prob);
-    const Pack grad =
-        label.put(cursor, weigh(q.exps, q_factor) * factor, label_grad);
+    const Pack grad = weigh(q.exps, q_factor) * factor;
     row.set_inputs_grad(cursor, scaling.softcap_vjp(grad, q.cap_derivative));
   }
+  row.set_label_grad(label, logit, label_grad);
 }

@@ -42,9 +42,9 @@ INLINE void top_k_kl(thread Row& row) {
   const Scaling scaling = row.scaling_of(kInputs);
 
   // Pass 1 finds three softmaxes: the tail's, and both of the listed classes.
-  auto of_tail = row.subset_reducer();
+  auto of_tail = row.softmax_reducer(kInputs);
   TopKWalk walk = row.walk_top_k();
-  for (Cursor cursor = row.pass(has_tail); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass(has_tail)) {
     of_tail.add(cursor, walk.hide(cursor, row.inputs(cursor)));
   }
   SoftmaxReducer<false> of_student{scaling};
@@ -87,9 +87,8 @@ INLINE void top_k_kl(thread Row& row) {
   // tail's softmax. By a listed one, it is q - p.
   const float factor = row.cotangent() * scaling.grad_scale();
   const float tail_factor = -outer.excess * factor / tail.sum();
-  const bool needed = row.wants_grad();
   walk = row.walk_top_k();
-  for (Cursor cursor = row.pass(needed); cursor.more(); cursor.next()) {
+  FOR_PACKS(cursor, row.pass(row.wants_grad())) {
     const Pack logits = row.inputs(cursor);
     Pack grad = filled(0.0f);
     if (has_tail) {

@@ -1,11 +1,5 @@
 """Compiles the CUDA form of the kernels with NVRTC, as MLX does, and needs no GPU for it."""
 
-import ctypes
-import platform
-import re
-from functools import cache
-from pathlib import Path
-
 import mlx.core as mx
 import pytest
 
@@ -13,97 +7,16 @@ from mlx_losses import _core
 
 from support import ROOT
 from support.back_ends import HAS_GPU
-from support.compiler import cached, run_with_mlx
+from support.compiler import run_with_mlx
+from support.cuda_code import TOOLKITS, compile_for_sm_90a, mlx_for_cuda, whole_source
+from support.emulator import embedded_sources
+from support.instructions import count_kernel
 from support.processes import run
 from support.skips import linux_only
-from support.wheels import mlx_back_end
 
 pytestmark = [linux_only, pytest.mark.slow]
 
-# The bytes of registers that a fast path may spill to memory. Any other variant must spill none.
-MOST_SPILLED = {
-    "cross_entropy_shard": 16,
-    "soft_cross_entropy": 48,
-    "kl_probs": 24,
-    "kl_probs_elementwise": 32,
-    "kl_logits_and_probs": 160,
-    "kl_logits": 32,
-    "js_logits": 192,
-    "compare": 24,
-}
 VARIANTS = {variant.name(): variant for variant in _core.gpu_variants()}
-# By CUDA's major version: NVRTC's folder and the runtime's, under the `nvidia` package.
-TOOLKITS = {12: ("cuda_nvrtc", "cuda_runtime"), 13: ("cu13", "cu13")}
-# MLX puts the first before every kernel. It keeps them in its library, known here by a phrase.
-MLX_HEADERS = {
-    "utils.cuh": b"// CUDA kernel utils",
-    "complex.cuh": b"#define LIBCUDACXX_ENABLE_SIMPLIFIED_COMPLEX_OPERATIONS",
-    "config.h": b"#define MAX_NDIM",
-}
-
-
-def mlx_for_cuda(major):
-    return mlx_back_end(f"mlx-cuda-{major}", f"manylinux_2_35_{platform.machine()}")
-
-
-@cache
-def mlx_headers(major):
-    """Makes a folder with the headers that MLX hands to NVRTC."""
-    library = mlx_for_cuda(major) / "lib/libmlx.so"
-
-    def make(folder):
-        data, headers = library.read_bytes(), folder / "mlx/backend/cuda/device"
-        headers.mkdir(parents=True, exist_ok=True)
-        for name, phrase in MLX_HEADERS.items():
-            place = data.index(phrase)
-            start, end = data.rindex(b"// Copyright", 0, place), data.index(b"\0", place)
-            (headers / name).write_bytes(data[start:end])
-
-    return cached((library, MLX_HEADERS), make)
-
-
-def whole_source(variant):
-    """Wraps a header and a body as `mx.fast.cuda_kernel` does."""
-    arguments = "".join(f"const uint8_t* {name}, " for name in variant.cuda_arguments())
-    return f"""
-        #include "mlx/backend/cuda/device/utils.cuh"
-        #include <cooperative_groups.h>
-        {variant.cuda_header()}
-        namespace mlx::core::cu {{
-        namespace cg = cooperative_groups;
-        __global__ void kernel({arguments} uint8_t* unused) {{
-        {variant.cuda_body()}
-        }}
-        }}
-    """
-
-
-def nvrtc_log(source, major):
-    """Compiles with the headers that a user of that CUDA has, and returns the log."""
-    import nvidia
-
-    compiler, runtime = (Path(nvidia.__path__[0], name) for name in TOOLKITS[major])
-    for builtins in compiler.glob("lib/libnvrtc-builtins.so*"):
-        ctypes.CDLL(builtins)
-    nvrtc = ctypes.CDLL(compiler / f"lib/libnvrtc.so.{major}")
-    program, size = ctypes.c_void_p(), ctypes.c_size_t()
-    options = [
-        "--device-as-default-execution-space",
-        "--gpu-architecture=sm_90a",
-        "--ptxas-options=-v",
-    ]
-    folders = [mlx_headers(major), mlx_for_cuda(major) / "include/cccl", runtime / "include"]
-    options += [f"-I{folder}" for folder in folders]
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"loss.cu", 0, None, None)
-    status = nvrtc.nvrtcCompileProgram(
-        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
-    )
-    nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-    log = ctypes.create_string_buffer(size.value)
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-    assert status == 0, log.value.decode()
-    return log.value.decode()
 
 
 def is_compiled(variant):
@@ -116,21 +29,35 @@ def is_compiled(variant):
 
 @pytest.mark.parametrize("major", TOOLKITS)
 @pytest.mark.parametrize("name", [name for name, v in VARIANTS.items() if is_compiled(v)])
-def test_variant_compiles_and_spills_little(name, major):
-    variant = VARIANTS[name]
-    log = nvrtc_log(whole_source(variant), major)
-    assert "warning" not in log
-    allowed = MOST_SPILLED.get(variant.kernel, 0) if variant.is_fast_path else 0
-    assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= allowed
+def test_variant_compiles_and_spills_nothing(name, major):
+    compiled = compile_for_sm_90a(whole_source(VARIANTS[name]), major)
+    assert "warning" not in compiled.log
+    assert compiled.spilled_bytes == 0
+    assert compiled.registers * VARIANTS[name].cuda_thread_limit() <= 65536
 
 
 def test_the_launch_bounds_limit_the_registers():
-    """Without them, a block of 1,024 threads would need more registers than it can have."""
-    source = whole_source(VARIANTS["mlx_losses_js_logits_bfloat16_bfloat16_fast"])
-    unbounded = source.replace("__launch_bounds__(LOSS_THREADS)", "")
-    logs = [nvrtc_log(text, 12) for text in (source, unbounded)]
-    bounded, free = (int(re.search(r"Used (\d+) registers", log)[1]) for log in logs)
+    """Without them, a block could need more registers than it can have."""
+    source = whole_source(VARIANTS["mlx_losses_kl_logits_bfloat16_bfloat16_fast"])
+    tighter = source.replace("LOSS_THREADS 512", "LOSS_THREADS 1024")
+    bounded, free = (compile_for_sm_90a(text, 12).registers for text in (tighter, source))
     assert bounded <= 65536 // 1024 < free
+
+
+@pytest.mark.parametrize(
+    "name, most",
+    [
+        ("cross-entropy", 19),
+        ("cross-entropy, softcap", 64),
+        ("KL from logits", 52),
+        ("JS from logits", 140),
+    ],
+)
+def test_instructions_per_element(name, most):
+    _, counts = count_kernel(name)
+    assert most / 2 < sum(counts.per_element) <= most
+    if "cross-entropy" in name:
+        assert counts.loads_in_flight == 4
 
 
 @pytest.mark.parametrize("major", TOOLKITS)
@@ -165,3 +92,20 @@ def test_an_mlx_that_hides_its_encoder_is_named():
     names = "backend/cuda/launcher.cpp", "mlx_internals/cuda.cpp", "mlx_internals/scheduler.cpp"
     sources = [ROOT / "csrc" / name for name in names]
     assert "Install MLX 0.32.4 or later" in run_with_mlx(WAITER, *sources)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="stands in for the symbols of MLX's CUDA build")
+def test_a_launch_is_one_kernel_for_each_stage_and_builds_its_text_once():
+    """Runs the launcher against a stand-in for MLX's CUDA kernels, which prints each launch."""
+    names = ["backend/cuda/launcher.cpp", "mlx_internals/cuda.cpp", "backend/geometry.cpp"]
+    names += ["backend/variant.cpp", "common/table.cpp"]
+    sources = [ROOT / "tests/support/cuda_stand_in.cpp", *(ROOT / "csrc" / name for name in names)]
+    assert run_with_mlx(*sources, flags=[f"-I{embedded_sources()}"]).splitlines() == [
+        "text of mlx_losses_cross_entropy_float32_fast",
+        "1024 blocks, 1000 rows, stage 0; allocates result inputs_grad; reuses",
+        "1024 blocks, 1001 rows, stage 0; allocates result; reuses inputs_grad",
+        "text of mlx_losses_cross_entropy_float32",
+        "17 blocks, 1 rows, stage 0; allocates result inputs_grad partials; reuses",
+        "17 blocks, 1 rows, stage 1; allocates; reuses result inputs_grad partials",
+        "17 blocks, 1 rows, stage 2; allocates; reuses result inputs_grad partials",
+    ]

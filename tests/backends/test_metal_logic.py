@@ -102,10 +102,14 @@ BARRIERS = range(MUTATED.metal_source().count(" barrier();"))
     [
         *(("thread", without(" barrier();", number), "data race") for number in BARRIERS),
         ("thread", without("round = 1 - round;", 0), "data race"),
-        ("address and undefined", lambda s: s.replace("Floats = 64", "Floats = 32"), "overflow"),
-        (None, lambda s: s.replace("Floats = 64", "Floats = 8193"), "too much threadgroup memory"),
+        (
+            "address and undefined",
+            lambda s: s.replace("[losses::kScratchFloats]", "[160]"),
+            "overflow",
+        ),
+        (None, lambda s: s.replace("Floats = 320", "Floats = 8193"), "too much threadgroup memory"),
         ("address and undefined", without("&& i < end", 0), "heap-buffer-overflow"),
-        ("address and undefined", without("(aligned || !kAlignsPacks) &&", 0), "misaligned"),
+        ("address and undefined", lambda s: s.replace("0 && aligned;", "0;"), "misaligned"),
     ],
 )
 def test_a_broken_kernel_is_caught(sanitizer, edit, complaint):
@@ -113,23 +117,41 @@ def test_a_broken_kernel_is_caught(sanitizer, edit, complaint):
     device = emulator.gpu(sanitizer, MUTATED.name(), edit)
     with pytest.raises(AssertionError, match=complaint), emulator.running(device):
         logits = normal((1 + 3 * 3001,))[1:].reshape(3, 3001)
-        mx.eval(ml.cross_entropy(logits, [0, 1, 2]))
+        # With smoothing, a third reduction reuses the first one's scratch.
+        mx.eval(ml.cross_entropy(logits, [0, 1, 2], label_smoothing=0.1))
+
+
+def test_cross_entropy_takes_two_barriers_a_row():
+    def never_reusing_scratch(source):
+        return source.replace("round = 1 - round;", "++round;")
+
+    def run(**options):
+        device = emulator.gpu("address and undefined", MUTATED.name(), never_reusing_scratch)
+        with emulator.running(device):
+            step = mx.value_and_grad(
+                lambda x: ml.cross_entropy(x, [0, 1], reduction="sum", **options)
+            )
+            mx.eval(step(normal(WHOLE_THREADGROUP)))
+
+    run()
+    with pytest.raises(AssertionError, match="overflow"):
+        run(label_smoothing=0.1)
 
 
 @pytest.mark.parametrize(
     "edit",
     [
         without(" barrier();", 0),
-        without("*cached = block;", 0),
+        lambda source: source.replace("cursor.start != held", "held < 0"),
         lambda source: source.replace("buffer(8)", "buffer(12)"),
         lambda source: re.sub(r"(X\(z_loss,.*\n)(.*\n)", r"\2\1", source),
     ],
-    ids=["no barrier", "nothing cached", "wrong buffer index", "wrong scalar layout"],
+    ids=["no barrier", "a stale batch", "wrong buffer index", "wrong scalar layout"],
 )
 def test_a_wrong_kernel_gives_wrong_values(edit):
     with emulator.running(emulator.gpu(None, MUTATED.name(), edit)):
         assert not check.check_case(
-            check.Case(MUTATED, (4, 3001), check.Setting()), repeats=1
+            check.Case(MUTATED, (4, 9001), check.Setting()), repeats=1
         ).passed
 
 

@@ -12,7 +12,7 @@ pytestmark = [linux_only, pytest.mark.slow]
 
 VARIANTS = {variant.name(): variant for variant in _core.gpu_variants()}
 SOURCE = VARIANTS["mlx_losses_kl_logits_bfloat16_float32"].metal_source()
-A_FUNCTION_BODY = "  const int stride = team.size * kPackSize;"
+A_FUNCTION_BODY = "    const bool runs = needed && is_due();"
 
 
 def is_checked(variant):
@@ -29,17 +29,18 @@ def test_variant(name):
 
 def test_metal_and_cuda_take_their_buffers_in_one_order():
     buffers = {int(p.index): p.name for p in kernel_parameters(SOURCE) if p.attribute == "buffer"}
-    assert buffers == dict(enumerate(_core.Variant.cuda_arguments()))
+    *names, _head, _tail = _core.Variant.cuda_inputs()
+    assert buffers == dict(enumerate([*names, "params"]))
 
 
 @pytest.mark.parametrize(
     "right, wrong, complaint",
     [
         ("load(device T* from", "load(T* from", "address space"),
-        ("<device Block<T>*>(from", "<Block<T>*>(from", "a cast has no address space"),
-        ("threadgroup float* values", "float* values", "values has no address space"),
-        ("threadgroup float* values", "device float* values", "cannot initialize"),
-        ("join(thread Team& team)", "join(Team& team)", "cannot initialize object parameter"),
+        ("<device Words<T>*>(from", "<Words<T>*>(from", "a cast has no address space"),
+        ("threadgroup Result* results", "Result* results", "results has no address space"),
+        ("threadgroup Result* results", "device Result* results", "cannot initialize"),
+        ("(thread Parts& parts,", "(Parts& parts,", "cannot initialize object parameter"),
         ("void next() thread", "void next()", "next has no address space"),
         ("static_cast<T>(values.at[i])", "values.at[i]", "bfloat is implicit"),
         ("metal::precise::log(x)", "metal::precise::log1p(x)", "no member named 'log1p'"),

@@ -72,8 +72,8 @@ def link(objects, flags, compiler=CXX):
     return cached((objects, flags), lambda path: run(*compiler, *objects, *flags, "-o", path))
 
 
-def run_with_mlx(*sources):
+def run_with_mlx(*sources, flags=()):
     """Builds a program that links to MLX, and returns what it printed."""
-    objects = compile_all(sources, ["-O1", "-ffunction-sections"])
+    objects = compile_all(sources, ["-O1", "-ffunction-sections", *flags])
     flags = ["-Wl,--gc-sections", MLX / "lib/libmlx.so", f"-Wl,-rpath,{MLX / 'lib'}"]
     return run(link(objects, flags), timeout=60)

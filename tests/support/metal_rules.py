@@ -65,9 +65,7 @@ def _signature_faults(source):
     for type, name, attribute, index in parameters:
         if attribute == "buffer" and not re.search(r"\b(device|constant)\b.*[*&]", type):
             yield f"{name} is passed by value or in the wrong address space"
-        elif attribute == "threadgroup" and not re.search(r"\bthreadgroup\b.*\*", type):
-            yield f"{name} is no threadgroup pointer"
-        elif attribute not in POSITIONS | {"buffer", "threadgroup"}:
+        elif attribute not in POSITIONS | {"buffer"}:
             yield f"{name} has no known attribute"
         elif attribute == "buffer" and int(index) >= MAX_BUFFERS:
             yield f"{name} is past the last buffer index"

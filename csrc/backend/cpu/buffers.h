@@ -6,7 +6,18 @@ struct Pointer {
   Type type;
 };
 
+// Any pack can be loaded at any time, so there is nothing to hold.
+struct Reader {
+  INLINE Pack read(auto cursor, Pointer from, float padding) const {
+    return cursor.read(from, padding);
+  }
+};
+
 struct Buffers {
+  enum { kBatch = 0 };
+  using InputsReader = Reader;
+  using TargetsReader = Reader;
+
   using InputPointer = Pointer;
   using TargetPointer = Pointer;
   using FloatPointer = float*;

@@ -13,25 +13,43 @@ INLINE Bits widen(Halves x) {
 #endif
 }
 
-// Every lane must fit in 16 bits.
-INLINE Halves narrow(Bits x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  const __m128i low = _mm256_castsi256_si128(__m256i(x));
-  return Halves(_mm_packus_epi32(low, _mm256_extracti128_si256(__m256i(x), 1)));
-#else
-  return __builtin_convertvector(x, Halves);
-#endif
-}
-
 INLINE Lanes from_bfloat16(Halves x) {
   return Lanes(widen(x) << 16);
 }
 
-INLINE Halves to_bfloat16(Lanes x) {
+// Leaves the bfloat16 in each lane's upper half. A NaN is cut off instead, as
+// rounding could carry its payload into the sign. Arithmetic has made it quiet.
+INLINE Bits round_to_bfloat16(Lanes x) {
   const Bits bits = Bits(x);
-  const Bits rounded = (bits + 0x7fffu + ((bits >> 16) & 1u)) >> 16;
-  // Rounding could carry a NaN's payload into the sign.
-  return narrow(x == x ? rounded : Bits{} + 0x7fc0u);
+#if defined(__AVX512F__)
+  const __mmask16 is_number = _mm512_cmp_ps_mask(x, x, _CMP_ORD_Q);
+  const __m512i own = __m512i(bits), half = _mm512_set1_epi32(0x8000);
+  const __mmask16 is_odd =
+      _mm512_mask_test_epi32_mask(is_number, own, _mm512_set1_epi32(0x10000));
+  const __m512i down =
+      _mm512_mask_add_epi32(own, is_number, own, _mm512_set1_epi32(0x7fff));
+  return Bits(_mm512_mask_add_epi32(down, is_odd, own, half));
+#else
+  return bits + ((0x7fffu + ((bits >> 16) & 1u)) & Bits(x == x));
+#endif
+}
+
+// Two vectors fill one, which takes fewer shuffles than narrowing each.
+INLINE Bits to_bfloat16(Lanes first, Lanes second) {
+  const Bits a = round_to_bfloat16(first), b = round_to_bfloat16(second);
+#if defined(__AVX512F__)
+  const Bits pair = __builtin_convertvector(lane_indices(), Bits);
+  const Bits upper_halves = pair * 0x40004u + 0x30001u;
+  return Bits(
+      _mm512_permutex2var_epi16(__m512i(a), __m512i(upper_halves), __m512i(b)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_permute4x64_epi64(
+      _mm256_packus_epi32(__m256i(a >> 16), __m256i(b >> 16)), 0b11011000));
+#elif defined(__x86_64__)
+  return Bits(_mm_packs_epi32(__m128i(Ints(a) >> 16), __m128i(Ints(b) >> 16)));
+#else
+  return Bits(vuzp2q_u16(uint16x8_t(a), uint16x8_t(b)));
+#endif
 }
 
 INLINE Lanes from_float16(Halves x) {
@@ -68,7 +86,7 @@ INLINE Halves to_float16(Lanes x) {
   const Bits value = size < 0x1p-14f ? subnormal
       : size < 0x1p16f               ? normal
                                      : special;
-  return narrow(value | ((Bits(x) >> 16) & 0x8000u));
+  return __builtin_convertvector(value | ((Bits(x) >> 16) & 0x8000u), Halves);
 #else
   return Halves(vreinterpret_u16_f16(vcvt_f16_f32(float32x4_t(x))));
 #endif

@@ -18,7 +18,8 @@ std::vector<InstructionSet> detect() {
   // Every processor with AVX2 and FMA has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512dq")) {
+        __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw")) {
       sets.push_back({"avx512", find_kernel_avx512});
     }
     sets.push_back({"avx2", find_kernel_avx2});

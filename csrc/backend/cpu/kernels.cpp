@@ -30,24 +30,29 @@ namespace {
 #include "csrc/backend/cpu/half.h"
 #include "csrc/backend/cpu/buffers.h"
 #include "csrc/backend/cpu/memory.h"
-
-namespace general {
-#define LOSS_FAST_PATH false
+#include "metal/core/cursor.h"
 #include "metal/core/core.h"
 #include "metal/losses/table.h"
-#undef LOSS_FAST_PATH
-} // namespace general
-
-namespace fast {
-#define LOSS_FAST_PATH true
-#include "metal/core/core.h"
-#include "metal/losses/table.h"
+#include "csrc/backend/cpu/prefetching_row.h"
 #include "csrc/backend/cpu/stored_exps.h"
 #include "csrc/backend/cpu/short_rows.h"
-} // namespace fast
 // clang-format on
 
-template <typename Row, void (*kLoss)(Row&)>
+// Branches for smoothing lie outside the loops, so every path can have them.
+constexpr Path kFastPath{
+    .has_smoothing = true,
+    .has_softcaps = false,
+    .has_split_rows = false};
+constexpr Path kSoftcapPath{
+    .has_smoothing = true,
+    .has_softcaps = true,
+    .has_split_rows = false};
+constexpr Path kGeneralPath{
+    .has_smoothing = true,
+    .has_softcaps = true,
+    .has_split_rows = true};
+
+template <const Path& kPath, typename Row, void (*kLoss)(Row&)>
 void run_rows(
     const Params& params,
     const Memory& memory,
@@ -56,7 +61,7 @@ void run_rows(
   const Params own = params; // No store can alias a local copy.
   const Buffers buffers = typed(memory);
   for (int64_t number = first; number < end; ++number) {
-    Row row(&own, buffers, Team{}, number);
+    Row row(&own, buffers, Team{}, kPath, number);
     kLoss(row);
   }
 }
@@ -68,7 +73,7 @@ void run_short_rows(
     int64_t first,
     int64_t end) {
   const Buffers buffers = typed(memory);
-  fast::ShortRows<kVectors> block(params, buffers);
+  ShortRows<kVectors> block(params, buffers);
   for (; first < end; first += kPackSize) {
     block.run(first, end - first < kPackSize ? end - first : int(kPackSize));
   }
@@ -81,17 +86,22 @@ bool equal(const char* a, const char* b) {
 } // namespace
 
 Kernel FIND_KERNEL(const char* name, const Params& params) {
-  if (equal(name, "cross_entropy") && fast::has_short_rows(params)) {
+  if (equal(name, "cross_entropy") && has_short_rows(params)) {
     return params.classes <= kLanes    ? run_short_rows<1>
         : params.classes <= 2 * kLanes ? run_short_rows<2>
                                        : run_short_rows<0>;
   }
+  const bool is_whole = params.stages == 1;
   // What each entry in the table's second column gives.
-#define ON_PATH(path, Row, loss) run_rows<path::Row, path::loss<path::Row>>
+#define ON_PATH(path, Row, loss) run_rows<path, Row, loss<Row>>
 #define NO_KERNEL(loss) nullptr
-#define GENERAL_PATH(loss) ON_PATH(general, Row<Buffers>, loss)
-#define BOTH_PATHS(loss) \
-  fits_fast_path(params) ? ON_PATH(fast, StoringRow, loss) : GENERAL_PATH(loss)
+#define GENERAL_PATH(loss) ON_PATH(kGeneralPath, PrefetchingRow, loss)
+#define BOTH_PATHS(loss)                                                  \
+  is_whole && !has_softcap(params) ? ON_PATH(kFastPath, StoringRow, loss) \
+                                   : GENERAL_PATH(loss)
+#define ALL_PATHS(loss)                                                    \
+  is_whole&& has_softcap(params) ? ON_PATH(kSoftcapPath, StoringRow, loss) \
+                                 : BOTH_PATHS(loss)
 #define MATCH(loss, paths, ...) \
   if (equal(name, #loss)) {     \
     return paths(loss);         \

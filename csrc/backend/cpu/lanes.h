@@ -2,7 +2,7 @@
 // file is compiled for. A wider type would be split up, and run far slower.
 
 #if defined(__AVX512F__)
-enum { kLanes = 16, kPackWidth = 2 };
+enum { kLanes = 16, kPackWidth = 4 };
 #elif defined(__AVX2__)
 enum { kLanes = 8, kPackWidth = 4 };
 #else
@@ -11,7 +11,6 @@ enum { kLanes = 4, kPackWidth = 4 };
 
 constexpr bool kAlignsPacks = false;
 constexpr bool kReversesSecondPass = false;
-constexpr bool kCachesInputs = false;
 constexpr float kInfinity = __builtin_inff();
 constexpr float kNaN = __builtin_nanf("");
 
@@ -28,6 +27,10 @@ INLINE Lanes lane_indices() {
   Lanes numbers{};
   UNROLL for (int i = 0; i < kLanes; ++i) numbers[i] = float(i);
   return numbers;
+}
+
+INLINE float first_lane(Lanes x) {
+  return x[0];
 }
 
 INLINE Lanes where(LaneMask mask, Lanes yes, Lanes no) {
@@ -54,7 +57,28 @@ INLINE Lanes abs(Lanes x) {
   return Lanes(Bits(x) & 0x7fffffffu);
 }
 
-// NaN in `b` comes through.
+INLINE Lanes copysign(Lanes size, Lanes sign) {
+  return Lanes(Bits(abs(size)) | (Bits(sign) & 0x80000000u));
+}
+
+// The divider works beside the other arithmetic, so an estimate gains nothing.
+INLINE Lanes reciprocal(Lanes x) {
+  return 1.0f / x;
+}
+
+INLINE Lanes fma(Lanes a, Lanes b, Lanes c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__x86_64__)
+  return a * b + c;
+#else
+  return Lanes(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#endif
+}
+
+// In these two, NaN in `b` comes through.
 INLINE Lanes max(Lanes a, Lanes b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xffff, a, b);
@@ -105,11 +129,25 @@ finish_exp(Lanes (&r)[kCount], const Lanes (&rounded)[kCount], double unit) {
 
 template <int kCount>
 INLINE void exp2_in_place(Lanes (&x)[kCount]) {
+#if defined(__AVX512F__)
+  // One instruction each gives x - floor(x), and multiplies by 2^floor(x). The
+  // fit between them is good to 1e-7. A subnormal result would be slow.
+  Lanes r[kCount], series[kCount];
+  ALL r[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  ALL series[i] = r[i] * 0.00186713005f + 0.00901703071f;
+  ALL series[i] = series[i] * r[i] + 0.0557999127f;
+  ALL series[i] = series[i] * r[i] + 0.240164444f;
+  ALL series[i] = series[i] * r[i] + 0.693151295f;
+  ALL series[i] = series[i] * r[i] + 1.0f;
+  ALL x[i] = _mm512_maskz_scalef_ps(
+      _mm512_cmp_ps_mask(x[i], splat(-126.0f), _CMP_NLT_UQ), series[i], x[i]);
+#else
   Lanes rounded[kCount];
   ALL x[i] = max(splat(-127.0f), x[i]);
   ALL rounded[i] = x[i] + kRounder;
   ALL x[i] -= rounded[i] - kRounder;
   finish_exp(x, rounded, kLn2);
+#endif
 }
 
 template <int kCount>
@@ -181,11 +219,8 @@ INLINE float log(float x) {
   return __builtin_logf(x);
 }
 
-// One thread works through a row part alone, so its team is its own lanes.
-struct Team {
-  static constexpr int rank = 0;
-  static constexpr int size = 1;
-
+// The lanes of one vector.
+struct SimdLanes {
   INLINE float max(Lanes x) const {
     return fold<kLanes>(x, [](auto a, auto b) { return a > b ? a : b; });
   }
@@ -206,5 +241,16 @@ struct Team {
       __builtin_memcpy(halves, &x, sizeof x);
       return fold<kCount / 2>(join(halves[0], halves[1]), join);
     }
+  }
+};
+
+// One thread works through a row part alone.
+struct Team {
+  static constexpr int rank = 0;
+  static constexpr int size = 1;
+
+  template <typename Reducer>
+  INLINE auto join(Reducer reducer) const {
+    return reducer.join(SimdLanes{});
   }
 };

@@ -24,21 +24,34 @@ INLINE char* address(Pointer pointer, int64_t index) {
   return static_cast<char*>(pointer.data) + index * item_size(pointer);
 }
 
-// Asks the cache for one pack, which may lie past the array's end.
-template <bool kWrites>
+// The buffer may be unused, and so null.
+INLINE Pointer advance(Pointer pointer, int64_t count) {
+  const auto moved = std::uintptr_t(pointer.data) + count * item_size(pointer);
+  return {reinterpret_cast<void*>(moved), pointer.type};
+}
+
+enum class Intent { read, write };
+
+// In bytes. The processor's own prefetcher stops at the end of each page.
+constexpr int kReadAhead = 4096;
+constexpr int kWriteAhead = 2048;
+
+// Asks the cache for one pack, which may lie past the array's end. Reads go to
+// the second level, which can have more of them under way.
+template <Intent kIntent>
 INLINE void prefetch(Pointer pointer, int64_t index, int bytes_ahead = 0) {
   constexpr int kLine = 64;
-  const auto start = std::uintptr_t(pointer.data) + index * item_size(pointer);
-  UNROLL for (int line = 0; line < 4 * kPackSize / kLine; ++line) {
-    const auto ahead = start + bytes_ahead + line * kLine;
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead), kWrites);
+  constexpr bool kWrites = kIntent == Intent::write;
+  const auto start = std::uintptr_t(advance(pointer, index).data) + bytes_ahead;
+  UNROLL for (int offset = 0; offset < 4 * kPackSize; offset += kLine) {
+    if (offset < 2 * kPackSize || pointer.type == Type::float32) {
+      const auto line = reinterpret_cast<const void*>(start + offset);
+      __builtin_prefetch(line, kWrites, kWrites ? 3 : 2);
+    }
   }
 }
 
-// The processor's own prefetcher stops at the end of each page.
-constexpr int kPrefetchBytes = 2048;
-
-INLINE Pack load_from_cache(Pointer from, int64_t index) {
+INLINE Pack load(Pointer from, int64_t index) {
   const char* bytes = address(from, index);
   if (from.type == Type::float32) {
     RETURN_EACH(Pack, read_vector<Lanes>(bytes, i))
@@ -47,11 +60,6 @@ INLINE Pack load_from_cache(Pointer from, int64_t index) {
   } else {
     RETURN_EACH(Pack, from_float16(read_vector<Halves>(bytes, i)))
   }
-}
-
-INLINE Pack load(Pointer from, int64_t index) {
-  prefetch<false>(from, index, kPrefetchBytes);
-  return load_from_cache(from, index);
 }
 
 INLINE float load_one(Pointer from, int64_t index) {
@@ -66,11 +74,13 @@ INLINE float load_one(Pointer from, int64_t index) {
 
 INLINE void store(Pointer to, int64_t index, Pack values) {
   char* bytes = address(to, index);
-  prefetch<true>(to, index, kPrefetchBytes);
+  prefetch<Intent::write>(to, index, kWriteAhead);
   if (to.type == Type::float32) {
     EACH(i) write_vector(bytes, i, values.at[i]);
   } else if (to.type == Type::bfloat16) {
-    EACH(i) write_vector(bytes, i, to_bfloat16(values.at[i]));
+    UNROLL for (int i = 0; i < kPackWidth; i += 2) {
+      write_vector(bytes, i / 2, to_bfloat16(values.at[i], values.at[i + 1]));
+    }
   } else {
     EACH(i) write_vector(bytes, i, to_float16(values.at[i]));
   }
@@ -132,10 +142,8 @@ INLINE void store_range(Pointer to, int64_t index, int, int end, Pack values) {
   write_tail(to, index, end, tail);
 }
 
-// Never called: the processor's own cache holds a row between passes.
-INLINE Pack
-load_cached_inputs(const Buffers& buffers, int64_t index, int, bool) {
-  return load(buffers.inputs, index);
+INLINE void store_one(Pointer to, int64_t index, float value) {
+  store_range(to, index, 0, 1, filled(value));
 }
 
 // Buffers that are always float32.

@@ -6,7 +6,7 @@
 constexpr int kLongestShortRow = 256;
 
 INLINE bool has_short_rows(const Params& params) {
-  return params.classes <= kLongestShortRow && params.inputs_tanh_scale == 0 &&
+  return params.classes <= kLongestShortRow && !has_softcap(params) &&
       !(params.bound_buffers & 1 << kClassWeights);
 }
 
@@ -38,21 +38,21 @@ class ShortRows {
       for (; cursor.more(); cursor.next()) {
         put_pack(
             staged_ + cursor.start,
-            cursor.read(buffers_.inputs, origin, true, 0));
+            cursor.read(advance(buffers_.inputs, origin), 0));
       }
       put(staged_ + cursor.start, splat(0.0f));
     }
     subtract_maxes(floats(buffers_.inputs), first, rows);
     add_exps(origin, rows);
-    each.write(buffers_.result, first, true, losses());
+    each.write(buffers_.result + first, losses());
     if (!params_.inputs_grad) {
       return;
     }
-    const Pack cotangent = each.read(buffers_.cotangent, first, true, 0.0f);
+    const Pack cotangent = each.read(buffers_.cotangent + first, 0.0f);
     scale_exps(floats(buffers_.inputs_grad), rows, cotangent);
     for (Cursor cursor = all; !is_direct && cursor.more(); cursor.next()) {
       const Pack grad = get_pack(staged_ + cursor.start);
-      cursor.write(buffers_.inputs_grad, origin, true, grad);
+      cursor.write(advance(buffers_.inputs_grad, origin), grad);
     }
   }
 
@@ -110,7 +110,7 @@ class ShortRows {
       for (int i = 0; i < body; i += kLanes) {
         top = max(top, get(x + i));
       }
-      const float row_max = row_max_[row] = Team{}.max(top);
+      const float row_max = row_max_[row] = SimdLanes{}.max(top);
 
       for (int i = 0; i < body; i += kLanes) {
         put(offsets + i, get(x + i) - row_max);
@@ -122,7 +122,7 @@ class ShortRows {
         for (int i = 0; i < body; i += kLanes) {
           smoothed += (get(x + i) - row_max) * share_;
         }
-        smoothed_[row] = Team{}.sum(smoothed);
+        smoothed_[row] = SimdLanes{}.sum(smoothed);
       }
 
       const int64_t number = buffers_.labels[first + row];
@@ -141,8 +141,8 @@ class ShortRows {
     for (int i = 0; i < size; i += kPackSize) {
       put_pack(exps_ + i, scaling_.exp_of(get_pack(exps_ + i)));
       // The other steps have no arithmetic to hide their waiting behind.
-      prefetch<false>(buffers_.inputs, origin + size + i);
-      prefetch<true>(buffers_.inputs_grad, origin + i);
+      prefetch<Intent::read>(buffers_.inputs, origin + size + i);
+      prefetch<Intent::write>(buffers_.inputs_grad, origin + i);
     }
     for (int row = 0; row < rows; ++row) {
       const float* exps = exps_ + row * classes_;
@@ -150,7 +150,7 @@ class ShortRows {
       for (int i = 0; i < body; i += kLanes) {
         sum += get(exps + i);
       }
-      others_[row] = Team{}.sum(sum);
+      others_[row] = SimdLanes{}.sum(sum);
     }
   }
 

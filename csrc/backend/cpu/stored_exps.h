@@ -1,138 +1,116 @@
 // The Row of the CPU's fast path, which computes each exp once.
 //
 // Unlike a GPU, a CPU runs out of arithmetic before bandwidth, and has the
-// cache for a whole row of exps. So the first pass only finds the max, a tight
-// loop then computes and stores the exps, and later passes read them.
+// cache for a whole row of exps. So the first pass stores them, while it waits
+// for the logits anyway, and later passes read them. Each pack's exps are by
+// the max so far, and a factor for each pack brings them to the row's max.
+
+struct alignas(64) StoredExps {
+  float exps[kLongestWholeRow];
+  // In the first pass, each pack's max so far.
+  float factors[kLongestWholeRow / kPackSize + kPackSize];
+};
+
+// Returns this thread's room for the exps of the inputs and of the targets.
+// Only the pages that rows reach are ever touched.
+NOINLINE StoredExps* rooms_for_exps() {
+  thread_local const std::unique_ptr<StoredExps[]> rooms(new StoredExps[2]);
+  return rooms.get();
+}
 
 struct StoredSoftmax : Softmax {
-  const float* exps;
+  const StoredExps* stored;
 
   INLINE SoftmaxPack at(Cursor cursor, Pack logits) const {
-    return {logits - row_max, get_pack(exps + cursor.start), logits};
+    const Capped x = scaling.softcap(logits);
+    const float factor = stored->factors[unsigned(cursor.start) / kPackSize];
+    const Pack exps = get_pack(stored->exps + cursor.start) * factor;
+    return {x.value - row_max, exps, x.derivative};
   }
 };
 
-// Returns this thread's room for one operand's exps. Only the pages that rows
-// reach are ever touched.
-NOINLINE float* room_for_exps(Buffer operand) {
-  struct alignas(64) Room {
-    float exps[2][kLongestWholeRow];
-  };
-  thread_local const std::unique_ptr<Room> room(new Room);
-  return room->exps[operand];
-}
-
-// Finds a row's max, in the place of a SoftmaxReducer.
+// Stands in for a SoftmaxReducer, whose sums it uses. All lanes have the same
+// max here, and it is their base too.
 template <bool kWithWeightedSum>
-struct MaxSearch {
-  Buffer operand;
-  Scaling scaling;
-  Lanes running_max = splat(-kInfinity); // The same in every lane.
-  int pack_of_max = -1;
-  int classes = 0; // An ignored row has an empty pass, and so gets no exps.
-
-  INLINE Pack add(Cursor cursor, Pack logits) {
-    const Lanes top = lane_max(logits);
-    if (any(running_max < top)) [[unlikely]] {
-      running_max = splat(Team{}.max(top));
-      pack_of_max = cursor.start;
-    }
-    classes = cursor.length;
-    return logits;
-  }
-};
-
-// Also keeps the logits that it is given, as they are not those in memory.
-struct SubsetSearch : MaxSearch<false> {
-  float* copy;
+struct StoringReducer {
+  SoftmaxReducer<kWithWeightedSum> sums;
+  StoredExps* stored;
+  Lanes limit = splat(-kInfinity); // A capped logit above it is the new max.
+  int packs = 0;
 
   INLINE void add(Cursor cursor, Pack logits) {
-    put_pack(copy + cursor.start, MaxSearch::add(cursor, logits));
+    const Pack x = sums.scaling.softcap(logits).value;
+    float* const exps = stored->exps + cursor.start;
+    if (any(limit < lane_max(x))) [[unlikely]] {
+      const float top = SimdLanes{}.max(lane_max(x));
+      // The old max takes the new one's place in the sums.
+      const Pack tops = where(x == top, pack_indices(), -1.0f);
+      const Mask is_top = tops == SimdLanes{}.max(lane_max(tops));
+      const Pack others = where(is_top, repeat(sums.running_max), x);
+      sums.move_base(sums.running_max = splat(top));
+      limit = splat(top + 1.0f / sums.scaling.scale);
+      put_pack(exps, where(is_top, 1.0f, sums.add_offsets(others - top)));
+    } else {
+      put_pack(exps, sums.add_offsets(x - repeat(sums.base)));
+    }
+    stored->factors[packs++] = first_lane(sums.base);
+  }
+
+  INLINE StoredSoftmax finish() const {
+    const float base = first_lane(sums.base);
+    put_pack(stored->factors + packs, filled(base));
+    for (int i = 0; i < packs; i += kPackSize) {
+      float* const factors = stored->factors + i;
+      put_pack(factors, sums.scaling.exp_of(get_pack(factors) - base));
+    }
+    const SimdLanes lanes;
+    const float spoiled = base - base; // NaN for a logit of +inf.
+    return {
+        {sums.scaling,
+         first_lane(sums.running_max),
+         sums.sum_without_max.join(lanes) + spoiled,
+         sums.weighted_sum.join(lanes)},
+        stored};
   }
 };
 
-template <Type kType, bool kIsSubset, bool kWithWeightedSum>
-NOINLINE StoredSoftmax
-store_exps(void* row, MaxSearch<kWithWeightedSum> search) {
-  const Pointer logits{row, kType};
-  const float found = search.running_max[0];
-  const float row_max = kIsSubset ? max(found, lowest()) : found;
-  float* const stored = room_for_exps(search.operand);
-  Sum sum, weighted_sum;
-  auto add = [&](int start, Pack x) __attribute__((always_inline)) {
-    const Pack offset = x - row_max;
-    Pack exps = search.scaling.exp_of(offset);
-    put_pack(stored + start, exps);
-    if (start == search.pack_of_max) [[unlikely]] {
-      // The max's own term stays out of the sum, but those of its equals do
-      // not.
-      const Pack maxes = where(x == row_max, pack_indices(), -1.0f);
-      exps = where(maxes == Team{}.max(lane_max(maxes)), 0.0f, exps);
-    }
-    sum.add(exps);
-    if (kWithWeightedSum) {
-      weighted_sum.add(weigh(exps, offset));
-    }
-  };
-
-  int start = 0;
-  for (; start + kPackSize <= search.classes; start += kPackSize) {
-    // The next row's first pass has no arithmetic to hide its waiting behind.
-    prefetch<false>(logits, search.classes + start);
-    add(start,
-        kIsSubset ? get_pack(stored + start) : load_from_cache(logits, start));
-  }
-  if (const int left = search.classes - start) {
-    add(start,
-        kIsSubset ? get_pack(stored + start)
-                  : load_range(logits, start, 0, left, -kInfinity));
-  }
-  Team team;
-  // A row with no finite max has no softmax, so its sum becomes NaN.
-  const float others = sum.join(team) + (row_max - row_max);
-  return {{search.scaling, found, others, weighted_sum.join(team)}, stored};
-}
-
-class StoringRow : public Row<Buffers> {
+class StoringRow : public PrefetchingRow {
  public:
+  using PrefetchingRow::PrefetchingRow;
   using RowSoftmax = StoredSoftmax;
 
-  INLINE
-  StoringRow(const Params* p, const Buffers& b, Team team, int64_t number)
-      : Row(p, b, team, number), buffers_(b), origin_(number * p->classes) {}
-
-  INLINE MaxSearch<false> softmax_reducer(Buffer operand) const {
-    return {operand, scaling_of(operand)};
+  INLINE StoringReducer<false> softmax_reducer(Buffer operand) const {
+    return {{scaling_of(operand)}, &rooms_[operand]};
   }
 
-  INLINE MaxSearch<true> weighted_softmax_reducer(Buffer operand) const {
-    return {operand, scaling_of(operand)};
+  INLINE StoringReducer<true> weighted_softmax_reducer(Buffer operand) const {
+    return {{scaling_of(operand)}, &rooms_[operand]};
   }
 
-  INLINE SubsetSearch subset_reducer() const {
-    return {softmax_reducer(kInputs), room_for_exps(kInputs)};
+  template <bool kWithWeightedSum>
+  INLINE StoredSoftmax
+  subset_softmax(const StoringReducer<kWithWeightedSum>& reducer) const {
+    return reducer.finish();
   }
 
-  INLINE StoredSoftmax subset_softmax(SubsetSearch search) const {
-    return softmax<true, false>(search);
+  template <bool kWithWeightedSum>
+  INLINE StoredSoftmax
+  softmax(const StoringReducer<kWithWeightedSum>& reducer) const {
+    StoredSoftmax found = reducer.finish();
+    found.forbid_empty();
+    return found;
   }
 
-  template <bool kIsSubset = false, bool kWithWeightedSum>
-  INLINE StoredSoftmax softmax(MaxSearch<kWithWeightedSum> search) const {
-    const Pointer logits =
-        search.operand == kInputs ? buffers_.inputs : buffers_.targets;
-    void* const row = address(logits, origin_);
-    switch (logits.type) {
-      case Type::bfloat16:
-        return store_exps<Type::bfloat16, kIsSubset>(row, search);
-      case Type::float16:
-        return store_exps<Type::float16, kIsSubset>(row, search);
-      default:
-        return store_exps<Type::float32, kIsSubset>(row, search);
-    }
+  enum { kCanKeep = true };
+
+  INLINE void keep(Cursor cursor, Pack values) const {
+    put_pack(rooms_[kTargets].exps + cursor.start, values);
+  }
+
+  INLINE Pack kept(Cursor cursor) const {
+    return get_pack(rooms_[kTargets].exps + cursor.start);
   }
 
  private:
-  const Buffers& buffers_;
-  const int64_t origin_;
+  StoredExps* const rooms_ = rooms_for_exps();
 };

@@ -1,4 +1,16 @@
 // Launches a kernel through MLX's CUDA back end.
+//
+// The kernel's arguments are all bytes, so a variant has one signature:
+//
+// - Every buffer, as an input. One that has no memory is the same as `head`.
+// - `head` and `tail`, whose strides hold the Params.
+// - Every buffer that can be written, as an output, which MLX allocates. It is
+//   a spare byte where the buffer is unused or has memory already.
+
+#include <bit>
+#include <cstring>
+#include <map>
+#include <mutex>
 
 #include "csrc/backend/geometry.h"
 #include "csrc/backend/launch.h"
@@ -8,18 +20,65 @@
 namespace mlx_losses::gpu {
 namespace {
 
-// With every argument as bytes, a variant has one signature and compiles once.
-mx::array as_bytes(const mx::array& array) {
-  mx::array bytes({1}, mx::uint8, nullptr, {});
-  bytes.copy_shared_buffer(array, {1}, {true, true, true}, array.data_size());
-  return bytes;
+mx::array spare_byte() {
+  return mx::array({1}, mx::uint8, nullptr, {});
 }
 
-mx::array as_bytes(const Params& params) {
-  return mx::array(
-      reinterpret_cast<const uint8_t*>(&params),
-      {int(sizeof params)},
-      mx::uint8);
+// Returns the primitive that launches this variant on this grid. MLX builds the
+// kernel's text for each one, so they are kept.
+mx::Primitive&
+launcher_of(const Variant& variant, Grid grid, mx::Stream stream) {
+  using Key = std::tuple<
+      std::string,
+      mx::Dtype::Val,
+      mx::Dtype::Val,
+      bool,
+      int,
+      int,
+      int,
+      int>;
+  static std::mutex mutex;
+  static auto* known = new std::map<Key, std::shared_ptr<mx::Primitive>>;
+  const std::lock_guard lock(mutex);
+  auto& primitive = (*known)[{
+      variant.kernel,
+      variant.input_type.val(),
+      variant.target_type.value_or(variant.input_type).val(),
+      variant.is_fast_path,
+      grid.width,
+      grid.height,
+      grid.threads,
+      stream.index}];
+  if (!primitive) {
+    const auto inputs = Variant::cuda_inputs(),
+               outputs = Variant::cuda_outputs();
+    const auto kernel = mx::fast::cuda_kernel(
+        variant.name(),
+        inputs,
+        outputs,
+        Variant::cuda_body(),
+        variant.cuda_header(),
+        false);
+    primitive = kernel(
+                    Arrays(inputs.size(), spare_byte()),
+                    std::vector<mx::Shape>(outputs.size(), {1}),
+                    std::vector<mx::Dtype>(outputs.size(), mx::uint8),
+                    {grid.width * grid.threads, grid.height, 1},
+                    {grid.threads, 1, 1},
+                    {},
+                    std::nullopt,
+                    false,
+                    stream)[0]
+                    .primitive_ptr();
+  }
+  return *primitive;
+}
+
+// Rounds a number up to five bits, so that batches of every size share a few
+// grids. The blocks past the last row do nothing.
+int rounded_up(int blocks) {
+  const int unit = std::max(std::bit_floor(unsigned(blocks)) / 16, 1u);
+  return (blocks + unit - 1) / unit * unit;
 }
 
 } // namespace
@@ -28,45 +87,32 @@ void launch(Launch launch, mx::Stream stream) {
   auto& encoder = cuda::encoder_of(stream);
   const Variant variant = Variant::of(launch);
   Params& params = launch.params;
-  const Grid grid = choose_grid(
-      params, variant.cuda_thread_limit(), launch.input_type.size());
-  // The primitive allocates its outputs and must have one, so even the buffers
-  // that the kernel writes go in as inputs.
-  const auto kernel = mx::fast::cuda_kernel(
-      variant.name(),
-      Variant::cuda_arguments(),
-      {"unused"},
-      Variant::cuda_body(),
-      variant.cuda_header(),
-      false,
-      grid.cache_bytes);
-  for (int buffer = 0; buffer < kBufferCount; ++buffer) {
-    if (launch.needs_memory(buffer)) {
-      cuda::allocate(*launch.arrays[buffer], stream);
-    }
-  }
+  Grid grid = choose_grid(params, variant.cuda_thread_limit());
+  grid.width = params.grid_width = rounded_up(grid.width);
+  mx::Primitive& launcher = launcher_of(variant, grid, stream);
 
   for (; params.stage < params.stages; ++params.stage) {
-    const mx::array scalars = as_bytes(params);
-    Arrays arguments;
+    std::array<cuda::ByValue, 2> halves{};
+    static_assert(sizeof params <= sizeof halves);
+    std::memcpy(&halves, &params, sizeof params);
+    const mx::array head = cuda::in_strides(halves[0]);
+    Arrays inputs, outputs, spares;
     for (int buffer = 0; buffer < kBufferCount; ++buffer) {
       const auto& array = launch.arrays[buffer];
-      arguments.push_back(array ? as_bytes(*array) : scalars);
-      if (array && is_written(buffer)) {
-        encoder.set_output_array(*array);
+      const bool is_new = launch.needs_memory(buffer);
+      inputs.push_back(array && !is_new ? *array : head);
+      if (is_written(buffer)) {
+        outputs.push_back(is_new ? *array : spares.emplace_back(spare_byte()));
+        if (array && !is_new) {
+          encoder.set_output_array(*array);
+        }
       }
     }
-    arguments.push_back(scalars);
-    const mx::array unused = cuda::run_now(
-        kernel,
-        arguments,
-        {1},
-        {grid.width * grid.threads, grid.height, 1},
-        grid.threads,
-        stream);
+    inputs.insert(inputs.end(), {head, cuda::in_strides(halves[1])});
+    cuda::run_now(launcher, inputs, outputs);
     // MLX keeps the operands alive until the kernel is done, but not these.
     encoder.add_completed_handler(
-        [scalars, unused, partials = launch.arrays[kPartials]] {});
+        [spares, partials = launch.arrays[kPartials]] {});
   }
 }
 

@@ -22,10 +22,8 @@ MTL::ComputePipelineState* pipeline_of(
 void launch(Launch launch, mx::Stream stream) {
   auto* pipeline = pipeline_of(Variant::of(launch), stream);
   Params& params = launch.params;
-  const Grid grid = choose_grid(
-      params,
-      pipeline->maxTotalThreadsPerThreadgroup(),
-      launch.input_type.size());
+  const Grid grid =
+      choose_grid(params, pipeline->maxTotalThreadsPerThreadgroup());
   for (int buffer = 0; buffer < kBufferCount; ++buffer) {
     launch.allocate(buffer);
   }
@@ -45,8 +43,6 @@ void launch(Launch launch, mx::Stream stream) {
       }
     }
     encoder.set_bytes(params, kBufferCount);
-    // A declared argument must have some length.
-    encoder.set_threadgroup_memory_length(std::max(grid.cache_bytes, 32), 0);
     encoder.dispatch_threadgroups(
         MTL::Size(grid.width, grid.height, 1), MTL::Size(grid.threads, 1, 1));
   }

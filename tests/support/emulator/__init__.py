@@ -27,7 +27,7 @@ HERE = Path(__file__).parent
 # More inlining would only slow the compiler down.
 FLAGS = ["-O1", "-fno-inline-functions-called-once", "--param=max-inline-insns-single=15"]
 FLAGS += ["-Wno-unknown-pragmas", f"-I{HERE / 'include'}"]
-MACROS = 4  # The lines that name a variant.
+MACROS = 5  # The lines that name a variant.
 SANITIZERS = {
     None: [],
     "address and undefined": ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
@@ -41,17 +41,16 @@ def _argument(parameter):
         return f"arguments.bytes<{parameter.type[:-1]}>({parameter.index})"
     return {
         "buffer": f"arguments.buffer({parameter.index})",
-        "threadgroup": "emulator::threadgroup_argument()",
         "threadgroup_position_in_grid": "uint3{at.group_x, at.group_y, 0}",
         "thread_position_in_threadgroup": "uint3{at.in_group, 0, 0}",
     }[parameter.attribute]
 
 
 def _split(source):
-    """Splits off a variant's macros, and the text that uses none but LOSS_FAST_PATH."""
+    """Splits off a variant's macros, and the text that uses none of them."""
     *macros, text = source.split("\n", MACROS)
     common, marker, own = text.partition("using Input = LOSS_INPUT")
-    assert set(re.findall(r"LOSS_[A-Z_]+", common)) == {"LOSS_FAST_PATH"}
+    assert "LOSS_" not in common
     return [m for m in macros if "LOSS_FAST_PATH" not in m], common, marker + own
 
 
@@ -72,6 +71,7 @@ def _registration(name, source):
         #undef LOSS_KERNEL
         #undef LOSS_INPUT
         #undef LOSS_TARGET
+        #undef LOSS_BATCH
     """
 
 
@@ -116,12 +116,12 @@ def _launcher():
     # The rest of what it calls comes from the extension's own sources.
     sources += [ROOT / "csrc/backend/geometry.cpp", ROOT / "csrc/backend/variant.cpp"]
     sources += [ROOT / "csrc/common/table.cpp"]
-    objects = compile_all(sources, [*FLAGS, f"-I{_embedded_sources()}"])
+    objects = compile_all(sources, [*FLAGS, f"-I{embedded_sources()}"])
     flags = ["-shared", "-Wl,-Bsymbolic", MLX / "lib/libmlx.so"]
     return ctypes.CDLL(str(link(objects, flags)))
 
 
-def _embedded_sources():
+def embedded_sources():
     """Makes a folder with the header that CMake generates, from the extension's own text."""
     program = _core.gpu_variants()[0].metal_source().split("\n", MACROS)[-1]
     program = re.sub(r"(?s)device char\* inputs.*& params \S+\]\]", "BUFFERS_AND_PARAMS", program)

@@ -23,7 +23,6 @@ struct Block {
 struct Dispatch {
   char library[96];
   unsigned width, height, threads;
-  size_t threadgroup_bytes; // Of the argument that the launcher sizes.
   int block_count;
   Block blocks[kMaxBuffers];
   int block_at[kMaxBuffers]; // For each buffer index; -1 if nothing is bound.

@@ -87,11 +87,6 @@ void CommandEncoder::set_output_array(array& output, int index) {
   bindings_[index].written = true;
 }
 
-void CommandEncoder::set_threadgroup_memory_length(size_t length, int index) {
-  demand(index == 0 && length % 16 == 0, "bad threadgroup memory");
-  threadgroup_bytes_ = length;
-}
-
 void CommandEncoder::add_temporary(array) {}
 
 void CommandEncoder::dispatch_threadgroups(MTL::Size grid, MTL::Size group) {
@@ -104,7 +99,6 @@ void CommandEncoder::dispatch_threadgroups(MTL::Size grid, MTL::Size group) {
       unsigned(grid.width),
       unsigned(grid.height),
       unsigned(group.width),
-      std::exchange(threadgroup_bytes_, 0),
       0,
       {},
       {}};

@@ -19,17 +19,8 @@ std::map<std::string, Entry>& entries() {
 static std::vector<float> threadgroup_memory(
     kMaxThreadgroupBytes / sizeof(float));
 
-static std::vector<float> sized_by_launcher;
-
-Arguments::Pointer threadgroup_argument() {
-  require(!sized_by_launcher.empty(), "threadgroup memory is not bound");
-  return {sized_by_launcher.data(), sizeof(float) * sized_by_launcher.size()};
-}
-
 float* threadgroup_floats(size_t count) {
-  require(
-      count + sized_by_launcher.size() <= threadgroup_memory.size(),
-      "too much threadgroup memory");
+  require(count <= threadgroup_memory.size(), "too much threadgroup memory");
   return threadgroup_memory.data() + (threadgroup_memory.size() - count);
 }
 
@@ -39,14 +30,12 @@ static void run(const Arguments& arguments) {
   const Entry entry = entries().at(dispatch.general_library());
   is_fast_path = dispatch.general_library() != dispatch.library;
   const unsigned groups = dispatch.width * dispatch.height;
-  sized_by_launcher = std::vector<float>(dispatch.threadgroup_bytes / 4);
   const bool backwards = ++seed % 2;
   for (unsigned i = 0; i < groups; ++i) {
     // A GPU keeps no order among threadgroups, and clears no memory for them.
     // NaN spoils a sum, and a huge number a maximum.
     const unsigned group = backwards ? groups - 1 - i : i;
     std::ranges::fill(threadgroup_memory, (seed + i) % 2 ? NAN : 1e38f);
-    std::ranges::fill(sized_by_launcher, NAN);
     run_threadgroup(dispatch.threads, seed + i, [&](unsigned position) {
       entry(
           arguments,

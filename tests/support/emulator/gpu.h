@@ -14,9 +14,8 @@ struct Thread {
 
 using Entry = void (*)(const Arguments&, const Thread&);
 
-// The running threadgroup's memory: the kernel's own array, and its argument.
+// The running threadgroup's memory.
 float* threadgroup_floats(size_t count);
-Arguments::Pointer threadgroup_argument();
 
 // Of the running dispatch.
 inline bool is_fast_path;

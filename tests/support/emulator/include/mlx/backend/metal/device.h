@@ -51,7 +51,6 @@ class CommandEncoder {
   void set_compute_pipeline_state(MTL::ComputePipelineState* pipeline);
   void set_input_array(const array& input, int index);
   void set_output_array(array& output, int index);
-  void set_threadgroup_memory_length(size_t length, int index);
   void add_temporary(array temporary);
   void dispatch_threadgroups(MTL::Size grid, MTL::Size group);
 
@@ -74,7 +73,6 @@ class CommandEncoder {
 
   MTL::CommandBuffer command_buffer_;
   std::string library_;
-  size_t threadgroup_bytes_ = 0;
   std::map<int, Binding> bindings_;
 
   void bind(Binding binding, int index);
