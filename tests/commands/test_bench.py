@@ -2,12 +2,15 @@ import dataclasses
 import json
 import subprocess
 import sys
+import threading
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
-from mlx_losses._commands import bench, measure
-from mlx_losses._commands.bench import cases, distillation, linear, logits, peers
+from mlx_losses import _settings
+from mlx_losses._commands import bench, machine, measure
+from mlx_losses._commands.bench import cases, distillation, floor, linear, logits, peers
 
 from support import ROOT
 from support.arrays import labels, normal
@@ -63,8 +66,50 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
     assert "token_stats" in (tmp_path / "speed.svg").read_text()
     assert [figures["loss"] for figures in report["linear"]] == [c.name for c in linear.CASES]
     assert len(report["linear"][0]["ms"]) >= 4
-    assert [len(figures["ms"]) for figures in report["distillation"]] == [3, 3, 3, 3, 0]
+    assert [len(figures["ms"]) for figures in report["distillation"]] == [3, 3, 3, 3, 0, 3]
     assert "chunks under mx.checkpoint" in (tmp_path / "memory.svg").read_text()
+
+
+@on_the_cpu
+@pytest.mark.no_kernel
+@pytest.mark.parametrize("operands", [1, 2])
+def test_the_floor_moves_the_operands_own_bytes_on_as_many_threads(back_end, monkeypatch, operands):
+    arrays = [normal((7, 50000), seed=seed) for seed in range(operands)]
+    own_bytes = [np.asarray(array).view(np.uint8).ravel() for array in arrays]
+    name, moved, all_at_once = ["copyto", "add"][operands - 1], [], threading.Barrier(3, timeout=30)
+
+    def spy(*shares, out=None):
+        all_at_once.wait()
+        read = shares[-operands:]
+        assert all(map(np.shares_memory, read, own_bytes))
+        moved.append(read[0].size)
+
+    monkeypatch.setattr(_settings, "THREAD_COUNT", 3)
+    monkeypatch.setattr(floor, "_helpers", floor._helpers.__wrapped__)
+    monkeypatch.setattr(np, name, spy)
+    floor.one_pass(*arrays)()
+    assert (len(moved), sum(moved)) == (3, arrays[0].nbytes)
+
+
+@pytest.mark.parametrize(
+    "only, on_a_gpu, rival",
+    [
+        ("cross_entropy, softcap", True, "mx.fast.cross_entropy"),
+        ("cross_entropy, softcap", False, "stock MLX"),
+        ("cross_entropy, smoothed, z", True, "stock MLX"),
+    ],
+)
+def test_bench_ends_with_a_table_that_names_the_rival(
+    quick, monkeypatch, capsys, only, on_a_gpu, rival
+):
+    monkeypatch.setattr(machine, "uses_gpu", lambda: on_a_gpu)
+    monkeypatch.setattr(floor, "one_pass", lambda x: lambda: -x)
+    bench.main(None, only)
+    heading, rule, first, *_ = capsys.readouterr().out.split("\n\n")[-1].splitlines()
+    assert heading.count("|") == rule.count("|") == first.count("|")
+    loss, shape, ms, _, named, ratio = first.strip("| ").split(" | ")
+    assert (loss[: len(only)], shape[:9], named) == (only, "32 x 4000", rival)
+    assert float(ms) > 0 < float(ratio)
 
 
 def test_bench_picks_and_enlarges_cases(quick, tmp_path):

@@ -35,12 +35,13 @@ def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
     facts = machine.describe()
     machine.show(facts)
 
-    content = {
+    content: dict[str, Any] = {
         "machine": facts,
         "results": _on_logits(on_logits),
         "linear": _by_ways(linear.run, on_hidden, report.linear_legend),
         "distillation": _by_ways(distillation.run, of_two, report.distillation_legend),
     }
+    report.summary(facts, content["results"], content["linear"])
     if json_path:
         json_path.write_text(json.dumps(content, indent=2, default=asdict) + "\n")
     return 0

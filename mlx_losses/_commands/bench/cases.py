@@ -22,14 +22,20 @@ class Case:
     # What the operands hold: "labels" or a space.
     holds: tuple[str, str] = ("logits", "labels")
     has_rivals: bool = True
+    spread: float = 3  # The standard deviation of the logits.
 
     @property
     def is_elementwise(self) -> bool:
         return self.options.get("reduction") == "elementwise"
 
+    @property
+    def is_fused_by_stock_on_a_gpu(self) -> bool:
+        is_plain = self.family == "cross_entropy" and set(self.options) <= {"softcap"}
+        return is_plain and self.holds[1] == "labels"
+
     def operands(self) -> list[mx.array]:
         random = np.random.default_rng(0)
-        operands = [_random(random, self.shape, holds, self.dtype) for holds in self.holds]
+        operands = [_random(random, self, holds) for holds in self.holds]
         mx.eval(operands)
         return operands
 
@@ -69,15 +75,13 @@ class Case:
         return (losses.kl_div_loss(log_m, log_p) + losses.kl_div_loss(log_m, log_q)).mean() / 2
 
 
-def _random(
-    random: np.random.Generator, shape: tuple[int, int], holds: str, dtype: mx.Dtype
-) -> mx.array:
+def _random(random: np.random.Generator, case: Case, holds: str) -> mx.array:
     if holds == "labels":
-        return mx.array(random.integers(0, shape[1], shape[0], np.int32))
-    values = 3 * random.standard_normal(shape, np.float32)
+        return mx.array(random.integers(0, case.shape[1], case.shape[0], np.int32))
+    values = case.spread * random.standard_normal(case.shape, np.float32)
     if holds != "logits":
         values -= np.log(np.exp(values).sum(-1, keepdims=True))
-    return mx.array(np.exp(values) if holds == "probs" else values).astype(dtype)
+    return mx.array(np.exp(values) if holds == "probs" else values).astype(case.dtype)
 
 
 def log_softmax(x: mx.array) -> mx.array:
@@ -112,11 +116,20 @@ def _pair(name: str, family: Family, *holds: str, **options: Any) -> Case:
     return Case(name, family, (512, 32000), options=options, holds=(holds[0], holds[-1]))
 
 
+def _of_llama(name: str, family: Family, dtype: mx.Dtype, **fields: Any) -> Case:
+    """Makes a case with 128 MB of logits over Llama 3's vocabulary."""
+    holds = "logits", "labels" if family == "cross_entropy" else "logits"
+    return Case(name, family, (1024 // dtype.size, HEADLINE_CLASSES), dtype, holds=holds, **fields)
+
+
+HEADLINE_CLASSES = 128256
+_SOFTCAP = {"softcap": 30.0}
 _THREE_OPTIONS: dict[str, Any] = {"label_smoothing": 0.1, "z_loss": 1e-4, "class_weights": ...}
 
 # Most hold 128 MB, so that stock MLX's temporaries fit on an 8 GB Mac.
 CASES = [
     _cross_entropy(1024, 32000),
+    _of_llama("cross_entropy", "cross_entropy", mx.float32),
     _cross_entropy(2048, 32000, mx.bfloat16),
     _cross_entropy(1280, 50257, mx.bfloat16),
     _cross_entropy(512, 128256, mx.bfloat16),
@@ -130,13 +143,24 @@ CASES = [
     Case("cross_entropy, ten times the rows", "cross_entropy", (5120, 32000), has_rivals=False),
     _cross_entropy(1024, 32000, detail=", smoothed", label_smoothing=0.1),
     _cross_entropy(1024, 32000, detail=", smoothed, z-loss, weights", **_THREE_OPTIONS),
-    _cross_entropy(1024, 32000, detail=", softcap", softcap=30.0),
+    _of_llama("cross_entropy, softcap", "cross_entropy", mx.bfloat16, options=_SOFTCAP),
+    # A twentieth of the logits lie beyond the cap, and so nearly every pack takes the slow way.
+    _of_llama(
+        "cross_entropy, softcap, wide logits",
+        "cross_entropy",
+        mx.bfloat16,
+        options=_SOFTCAP,
+        has_rivals=False,
+        spread=15,
+    ),
     _pair("cross_entropy, probability targets", "cross_entropy", "logits", "probs"),
     Case("token_stats", "token_stats", (1024, 32000)),
     _pair("kl_div from logits", "kl_div", "logits"),
-    Case("kl_div from logits", "kl_div", (256, 128256), mx.bfloat16, holds=("logits", "logits")),
+    _of_llama("kl_div from logits", "kl_div", mx.float32, has_rivals=False),
+    _of_llama("kl_div from logits", "kl_div", mx.bfloat16),
     _pair("kl_div from log_probs", "kl_div", "log_probs"),
     _pair("kl_div from logits and log_probs", "kl_div", "logits", "log_probs"),
     _pair("kl_div from probs, element-wise", "kl_div", "probs", reduction="elementwise"),
     _pair("js_div from logits", "js_div", "logits"),
+    _of_llama("js_div from logits", "js_div", mx.bfloat16, has_rivals=False),
 ]

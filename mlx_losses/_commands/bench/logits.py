@@ -11,7 +11,7 @@ import numpy as np
 from ... import _accuracy
 from ..._arguments.call import type_name
 from .. import machine, measure
-from . import peers
+from . import floor, peers
 from .cases import Case
 
 Loss = Callable[[mx.array, mx.array], mx.array]
@@ -26,35 +26,18 @@ class Figures:
     dtype: str
     ms: float
     alone_ms: float
-    copy_ms: float
     floor_ms: float
     beyond_gradient: float
     in_all_when_donated: float
     alone_memory: float
     without_options_ms: float | None = None
+    stock_name: str = "stock MLX"
     stock_ms: float | None = None
     stock_alone_ms: float | None = None
     stock_beyond_gradient: float | None = None
     stock_alone_memory: float | None = None
     peers_ms: dict[str, float] = field(default_factory=dict)
     peers_failed: dict[str, str] = field(default_factory=dict)
-
-
-def _floors(case: Case, x: mx.array, t: mx.array) -> list[measure.Work]:
-    """Makes the floors: a copy of the logits, and a pass over both operands if both are large."""
-    if machine.uses_gpu():
-        return [lambda: -x] + ([] if case.holds[1] == "labels" else [lambda: x + t])
-    source = np.array(x.view(mx.uint8))
-    result = source.copy()
-    floors: list[measure.Work] = [partial(np.copyto, result, source)]
-    if case.holds[1] != "labels":
-        other = np.array(t.view(mx.uint8))
-
-        def add() -> None:
-            np.add(source, other, result)
-
-        floors.append(add)
-    return floors
 
 
 def _with_gradient(case: Case, loss: Loss) -> Callable[[mx.array, mx.array], Any]:
@@ -97,6 +80,8 @@ def _add_rivals(figures: Figures, case: Case, x: mx.array, t: mx.array, want: fl
     def best_ms(works: list[measure.Work], is_warm: bool) -> float:
         return min(measure.median_seconds(works, 1, is_warm)) * 1e3
 
+    if machine.uses_gpu() and case.is_fused_by_stock_on_a_gpu:
+        figures.stock_name = "mx.fast.cross_entropy"
     stock = partial(case.stock, **case.keywords())
     steps, alone = both_ways(_with_gradient(case, stock)), both_ways(stock)
     figures.stock_beyond_gradient = least_memory(steps) - 1
@@ -115,19 +100,19 @@ def run(case: Case) -> Figures:
     ours: Loss = partial(case.ours, **case.keywords())
     _check(case, ours, x, t)
     step = _with_gradient(case, ours)
-    works = {"step": partial(step, x, t), "alone": partial(ours, x, t)}
+    works: dict[str, measure.Work] = {"step": partial(step, x, t), "alone": partial(ours, x, t)}
     if case.family == "cross_entropy" and case.options:
         works["without options"] = partial(_with_gradient(case, case.ours), x, t)
-    times = [1e3 * s for s in measure.median_seconds([*works.values(), *_floors(case, x, t)])]
-    ms, floors = dict(zip(works, times, strict=False)), times[len(works) :]
+    works["floor"] = floor.one_pass(x) if case.holds[1] == "labels" else floor.one_pass(x, t)
+    times = measure.median_seconds(list(works.values()))
+    ms = {name: 1e3 * time for name, time in zip(works, times, strict=True)}
     figures = Figures(
         case.name,
         case.shape,
         type_name(x),
         ms["step"],
         ms["alone"],
-        copy_ms=floors[0],
-        floor_ms=floors[-1],
+        floor_ms=ms["floor"],
         without_options_ms=ms.get("without options"),
         beyond_gradient=measure.peak_bytes(step(x, t)) / x.nbytes - 1,
         in_all_when_donated=measure.peak_bytes(step(measure.unshared_copy(x), t)) / x.nbytes,

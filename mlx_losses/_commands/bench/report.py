@@ -1,6 +1,7 @@
 """The benchmark's tables, for a terminal."""
 
 from . import linear
+from .cases import HEADLINE_CLASSES
 from .logits import Figures
 
 _WIDTHS = (24, 9, 9, 9, 9, 9, 9)
@@ -44,15 +45,15 @@ def logits_line(f: Figures) -> None:
         _ratio(f.stock_alone_ms, f.alone_ms),
         *map(_share, (f.alone_memory, f.stock_alone_memory)),
     )
-    plain = {} if f.without_options_ms is None else {"without options": f.without_options_ms}
-    for name, ms in (plain | f.peers_ms).items():
+    others = {"without options": f.without_options_ms, f.stock_name: f.stock_ms, **f.peers_ms}
+    for name, ms in ((name, ms) for name, ms in others.items() if ms is not None):
         _line(f"    {name}", "", f"{ms:.2f}", f"{ms / f.floor_ms:.2f}", _ratio(ms, f.ms))
     _failures(f.peers_failed)
 
 
 def logits_legend() -> None:
     print(
-        "\nx floor: time over that of one pass over the operands (NumPy on one thread, or the GPU)."
+        "\nx floor: time over that of one pass over the operands (on as many threads, or the GPU)."
         "\nspeed-up: the time of stock MLX, or of the peer on that line, over ours."
         "\nextra, stock's: peak memory beyond the gradient, as a share of the logits."
         "\ndonated: peak memory in all, when nothing else holds the logits.\n"
@@ -80,3 +81,24 @@ def linear_legend() -> None:
 
 def distillation_legend() -> None:
     print("\nShapes are tokens x classes. MiB: peak memory beyond the results and gradients.")
+
+
+def summary(facts: dict[str, str], on_logits: list[Figures], chunked: list[linear.Figures]) -> None:
+    """Prints the main figures as a Markdown table, to paste into a report."""
+    rows: list[tuple[Figures | linear.Figures, float, str, str, float | None]] = [
+        (f, f.ms, f"{f.ms / f.floor_ms:.2f}", f.stock_name, f.stock_ms)
+        for f in [f for f in on_logits if f.shape[1] == HEADLINE_CLASSES] or on_logits
+    ]
+    timed = [f for f in chunked if f.ms]
+    rows += [(f, f.ms[linear.OURS], "", "stock MLX", f.ms.get("stock MLX")) for f in timed[:2]]
+    if not rows:
+        return
+    device = facts.get("gpu", facts["cpu"])
+    print(f"\n{device}; MLX {facts['mlx']}; mlx-losses {facts['mlx-losses']}", end="")
+    print(f"; {facts['settings']}\n" if "settings" in facts else "\n")
+    print("| loss and gradient | shape | ms | over the floor | rival | its time over ours |")
+    print("|---" * 6 + "|")
+    for f, ms, over_floor, rival, rival_ms in rows:
+        shape = f"{' x '.join(map(str, f.shape))} {f.dtype}"
+        versus = f"{rival} | {rival_ms / ms:.2f}" if rival_ms else " | "
+        print(f"| {f.loss} | {shape} | {ms:.2f} | {over_floor} | {versus} |")
