@@ -12,7 +12,7 @@ import mlx.nn as nn
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from training import CROSS_ENTROPY, make_parser, positive, save_curves, train
+from training import CROSS_ENTROPY, add_loss_flag, make_parser, positive, save_curves, train
 
 import mlx_losses as ml
 
@@ -82,6 +82,7 @@ def sample(model: CharModel, start: Tokens, length: int) -> list[int]:
 
 def main() -> None:
     parser = make_parser(__doc__, plot="char_lm.png")
+    add_loss_flag(parser)
     parser.add_argument(
         "--text",
         type=Path,

@@ -9,7 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import mnist_data
 import numpy as np
-from training import CROSS_ENTROPY, make_parser, positive, save_curves, train
+from training import CROSS_ENTROPY, add_loss_flag, make_parser, positive, save_curves, train
 
 import mlx_losses as ml
 
@@ -52,6 +52,7 @@ def batches(
 
 def main() -> None:
     parser = make_parser(__doc__, plot="mnist.png")
+    add_loss_flag(parser)
     parser.add_argument(
         "--data",
         type=Path,

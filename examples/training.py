@@ -1,6 +1,7 @@
-"""What the examples share: their common flags, the training loop and the loss curve."""
+"""What the examples share: their common flags, the training loop and the plots."""
 
 import argparse
+import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -25,6 +26,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def above_zero(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text}")
+    return float(text)
+
+
 def _seed(text: str) -> int:
     if not text.isdecimal() or int(text) >= 2**64:
         raise argparse.ArgumentTypeError(f"must be a whole number below 2^64, not {text}")
@@ -43,21 +50,24 @@ def _picture(text: str) -> Path:
 def make_parser(description: str | None, plot: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
-    add(
-        "--loss",
-        choices=CROSS_ENTROPY,
-        default="fused",
-        help="mlx_losses (default) or mlx.nn.losses",
-    )
     add("--seed", type=_seed, default=0, help="of the weights and the batches (default: 0)")
     add(
         "--plot",
         type=_picture,
         default=plot,
         metavar="FILE",
-        help=f"the loss curve (default: {plot})",
+        help=f"the plot of the training (default: {plot})",
     )
     return parser
+
+
+def add_loss_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--loss",
+        choices=CROSS_ENTROPY,
+        default="fused",
+        help="mlx_losses (default) or mlx.nn.losses",
+    )
 
 
 def train(
@@ -94,3 +104,14 @@ def save_curves(path: Path, curves: dict[str, list[float]], levels: dict[str, fl
     axes.legend()
     figure.savefig(path, dpi=120)
     print(f"Saved the loss curve as {path}")
+
+
+def save_panels(path: Path, panels: dict[str, dict[int, float]]) -> None:
+    """Plots each quantity by step, side by side."""
+    figure = Figure(figsize=(4 * len(panels), 3), layout="constrained")
+    for place, (name, points) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), place, xlabel="step", ylabel=name)
+        axes.plot(list(points), list(points.values()), marker=".")
+        axes.locator_params("x", integer=True)
+    figure.savefig(path, dpi=120)
+    print(f"Saved the plot as {path}")

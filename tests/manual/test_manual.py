@@ -113,13 +113,20 @@ def test_distillation(back_end, recipes):
     back_end.assert_ran(with_gradients=2)
 
 
-def test_dpo(back_end, recipes):
-    def stock(model, reference, *answers):
-        a, b = ((log_probs(model, *x) - log_probs(reference, *x)).sum(-1) for x in answers)
-        return mx.log1p(mx.exp(0.1 * (b - a))).mean()
+def test_objectives_page(back_end):
+    page, model, (tokens, mask) = run_code("docs/objectives.md"), language_model(), batch(0)
+    reference = log_probs(language_model(), tokens, mask)
 
-    assert_same_step(recipes["dpo_loss"], stock, language_model(), batch(0), batch(1))
-    back_end.assert_ran(loss_only=4, with_gradients=2)
+    def stock(model, *_):
+        chosen, rejected = (log_probs(model, tokens, mask) - reference).sum(-1)
+        return mx.log1p(mx.exp(0.1 * (rejected - chosen)))
+
+    assert_same_step(page["make_dpo_loss"](model), stock, tokens, mask, reference)
+    want = log_probs(model, tokens, mask)
+    assert_same_trees(page["dpo_scores"](model, tokens, mask.astype(mx.float32)), want, 1e-5)
+    got = page["grpo_log_probs"](model, tokens.astype(mx.int32), mask[:, 3:], 2)
+    assert_same_trees(got, want[:, 2:], 1e-5)
+    back_end.assert_ran(loss_only=3, with_gradients=1)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Measures the losses for two models, each beside a simpler loss of ours and beside stock MLX."""
+"""Measures the losses for two models, beside stock MLX and any simpler loss of ours."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from ... import compare, cross_entropy, kl_div, lazy, top_k_kl_div
+from ... import compare, cross_entropy, kl_div, lazy, objectives, token_stats, top_k_kl_div
 from ..._arguments.call import type_name
 from .. import measure
 from .cases import log_softmax
@@ -16,6 +16,7 @@ from .linear import OURS, Figures, random
 
 STOCK = "stock MLX"
 _TOP_K, _DWQ_WIDTH = 64, 64
+_DPO_ROWS, _DPO_WIDTH, _SMALL_CHUNK = 4, 576, 256
 
 # Each way gives a mean loss first, and then its gradients or its other results.
 Ways = dict[str, Callable[[], tuple[mx.array, Any]]]
@@ -90,6 +91,35 @@ def _dwq(shape: tuple[int, int], dtype: mx.Dtype) -> Ways:
     return {name: partial(step, hidden, *trained) for name, step in steps.items()}
 
 
+def _dpo(shape: tuple[int, int], dtype: mx.Dtype) -> Ways:
+    """The frozen head and the loss of a step of DPO. Half of each sequence is its prompt."""
+    (tokens, classes), length = shape, shape[0] // _DPO_ROWS
+    hidden = random(_DPO_ROWS, length, _DPO_WIDTH, scale=1, dtype=dtype)
+    weight = random(classes, _DPO_WIDTH, scale=3 * _DPO_WIDTH**-0.5, dtype=dtype)
+    targets = (37 * mx.arange(tokens) % classes).reshape(_DPO_ROWS, length)
+    mask = mx.broadcast_to(mx.arange(length) >= length // 2, targets.shape)
+    reference = random(*targets.shape, scale=1, dtype=mx.float32) - 15
+    mx.eval(hidden, weight, targets, mask, reference)
+
+    def ours(states: mx.array, chunk_size: int | None = None) -> mx.array:
+        logits = lazy(states @ weight.T, chunk_size=chunk_size)
+        log_probs = token_stats(logits, mx.where(mask, targets, -1)).log_prob
+        return objectives.dpo(log_probs, reference, mask)
+
+    def stock(states: mx.array) -> mx.array:
+        losses = nn.losses.cross_entropy((states @ weight.T).astype(mx.float32), targets)
+        chosen, rejected = mx.split(((-losses - reference) * mask).sum(-1), 2)
+        return -nn.log_sigmoid(0.1 * (chosen - rejected)).mean()
+
+    in_small_chunks = partial(ours, chunk_size=_SMALL_CHUNK)
+    ways: dict[str, Callable[[mx.array], mx.array]] = {
+        OURS: ours,
+        f"{OURS}, chunk_size={_SMALL_CHUNK}": in_small_chunks,
+        STOCK: stock,
+    }
+    return {name: partial(mx.value_and_grad(loss), hidden) for name, loss in ways.items()}
+
+
 CASES = [
     *(
         Case(name, ways, shape, dtype)
@@ -97,6 +127,7 @@ CASES = [
         for shape, dtype in [((1024, 32000), mx.float32), ((512, 128256), mx.bfloat16)]
     ),
     Case("dwq, heads and loss", _dwq, (4096, 49152), mx.float32, is_timed=False),
+    Case("DPO step, head and loss", _dpo, (4 * 512, 49152), mx.float32),
 ]
 
 
