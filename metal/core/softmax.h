@@ -158,8 +158,9 @@ struct SoftmaxReducer {
       running_max = larger;
     }
     const LaneMask rises = 1.0f < (running_max - base) * scaling.scale;
-    if (kLanes == 1 ||
-        any(rises)) { // On a GPU, some thread's nearly always does.
+    // A branch would not pay on a GPU, where some thread nearly always takes
+    // it.
+    if (kLanes == 1 || any(rises)) {
       move_base(where(rises, running_max, base));
     }
     add_offsets(x - repeat(base));

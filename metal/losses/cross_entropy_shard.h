@@ -15,7 +15,7 @@ INLINE void cross_entropy_shard(thread Row& row) {
   }
   // A shard may hold only -inf, as long as another has a finite logit.
   Softmax softmax = row.reduce(reducer);
-  const float shard_max = softmax.row_max;
+  const float shard_max = softmax.row_max; // Exact, from a SoftmaxReducer.
   softmax.allow_empty();
 
   const LossAndMass own =

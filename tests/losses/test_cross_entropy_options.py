@@ -12,7 +12,12 @@ from mlx_losses._accuracy import to_numpy
 from support import oracle
 from support.against_oracle import check_cross_entropy, check_soft_cross_entropy, numpy_options
 from support.arrays import AWKWARD_CLASSES, FLOATS, LAYOUTS, in_space, labels, laid_out, normal
-from support.back_ends import on_devices_and_references, on_every_back_end, on_the_cpu
+from support.back_ends import (
+    on_devices_and_references,
+    on_every_back_end,
+    on_every_kernel,
+    on_the_cpu,
+)
 from support.skips import needs_float64_exp
 
 
@@ -177,3 +182,17 @@ def test_float64(back_end):
     want = oracle.cross_entropy(*arrays, 0.1, **numpy_options(options))
     np.testing.assert_allclose(to_numpy(loss), want.loss, rtol=1e-13)
     np.testing.assert_allclose(to_numpy(grad), want.inputs_grad, atol=1e-14)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 4}], ids=str)
+@on_every_back_end
+def test_a_label_in_every_place_of_rows_with_every_alignment(back_end, options):
+    check_cross_entropy(back_end, normal((261, 261)), mx.arange(261), **options)
+
+
+@on_every_kernel
+def test_softcap_is_a_tanh_to_its_last_bits(back_end):
+    # Of a row of one class, the logsumexp is the capped logit.
+    x = mx.concatenate([mx.linspace(-1.1, 1.1, 1001), mx.linspace(-12, 12, 1000)])
+    capped = ml.token_stats(x[:, None], [0] * len(x), softcap=1).logsumexp
+    np.testing.assert_allclose(np.array(capped), np.tanh(np.array(x, np.float64)), rtol=2e-7)

@@ -19,7 +19,7 @@ from support.arrays import (
     normal,
     pair,
 )
-from support.back_ends import on_every_back_end, on_the_cpu
+from support.back_ends import on_every_back_end, on_every_kernel, on_the_cpu
 from support.skips import needs_float64_exp
 
 
@@ -51,6 +51,14 @@ def test_random_logits(back_end, rows, classes, dtypes, layout, beta, temperatur
 @pytest.mark.parametrize("space", SPACES)
 def test_every_space(back_end, space, dtype, reduction, beta):
     check_js_div(back_end, *pair((2, 1025), space, (dtype, dtype)), space, reduction, beta=beta)
+
+
+@pytest.mark.parametrize("gap", [0.03, 1, 5])
+@pytest.mark.parametrize("beta", [0.39, 0.4, 0.499, 0.6, 0.61])
+@on_every_kernel
+def test_betas_on_either_side_of_the_kernels_two_ways(back_end, beta, gap):
+    inputs = normal((2, 500), 1)
+    check_js_div(back_end, inputs, inputs + normal((2, 500), gap, seed=1), "logits", beta=beta)
 
 
 @pytest.mark.parametrize("beta", [1e-5, 1 - 1e-5])

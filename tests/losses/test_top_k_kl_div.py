@@ -223,3 +223,12 @@ def test_float64(back_end, tail):
     want = oracle.top_k_kl_div(np.array(arrays[0]), indices, log_probs, np.ones(3), tail)
     losses, grad = step(*arrays, tail=tail)
     assert max(loss_error(losses, want.loss), field_error(grad, want.inputs_grad)) < 1e-6
+
+
+@on_every_back_end
+def test_a_split_row_with_an_empty_tail(back_end):
+    logits = mx.full((1, 2**19 + 5), -mx.inf)
+    logits[0, 3], logits[0, -1] = 1, 2
+    loss, grad = step(logits, mx.array([[3, 2**19 + 4]]), mx.log(mx.array([[0.5, 0.5]])))
+    assert loss.item() == pytest.approx(0.120114507, rel=1e-5)
+    assert abs(grad).sum().item() == pytest.approx(0.462117157, rel=1e-5)

@@ -101,6 +101,7 @@ def test_compiled(name, options):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:invalid value")  # In the formula, under the mask.
 @pytest.mark.parametrize("name, options", [PAIRS[5], POLICIES[5]])
 def test_compiled_with_fusion(name, options):
     set_fusion(True)
