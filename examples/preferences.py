@@ -19,7 +19,7 @@ class Preference:
 
 
 def built_in(draw: random.Random) -> list[Preference]:
-    return [Preference(q.prompt, str(q.answer), q.worse_reply(draw), q.prompt) for q in QUESTIONS]
+    return [Preference(q.prompt, str(q.answer), q.wordy_reply(draw), q.prompt) for q in QUESTIONS]
 
 
 def read(path: Path) -> list[Preference]:

@@ -24,10 +24,9 @@ class Question:
             return 1.0
         return 0.5 if re.findall(r"\d+", reply)[-1:] == [str(self.answer)] else 0.0
 
-    def worse_reply(self, draw: random.Random) -> str:
-        """Makes up a reply that is either wrong or wordy."""
-        wrong = abs(self.answer + draw.choice([-1, 1]))
-        return draw.choice([str(wrong), f"{self.first} + {self.second} = {self.answer}"])
+    def wordy_reply(self, draw: random.Random) -> str:
+        starts = [f"{self.first} + {self.second} =", "The answer is", "That makes"]
+        return f"{draw.choice(starts)} {self.answer}"
 
 
 QUESTIONS = [Question(first, second) for first in range(10) for second in range(10)]

@@ -13,8 +13,8 @@ struct Cursor {
     start += stride;
   }
 
-  INLINE void stop() thread {
-    start = length = 0;
+  INLINE explicit operator bool() const thread {
+    return more();
   }
 
   // Returns the thread's pack in that slot, for a batch that starts here. Its

@@ -60,11 +60,10 @@ INLINE Pass<kBatch> pass_from(Cursor first, bool aligned, bool backwards) {
 }
 
 // Runs the statement that follows for each of the thread's packs. If that reads
-// an operand, it must do so for every pack of the pass. The last loop is an
-// `if` with a declaration, which Metal 3.1 lacks.
+// an operand, it must do so for every pack of the pass.
 // clang-format off
 #define FOR_PACKS(cursor, pass)                                                \
   for (Pass<Row::kBatch> steps = pass; steps.more(); steps.next())             \
     UNROLL for (int slot = 0; slot <= Row::kBatch; ++slot)                     \
-      for (Cursor cursor = steps.at(slot); cursor.more(); cursor.stop())
+      if (Cursor cursor = steps.at(slot))
 // clang-format on

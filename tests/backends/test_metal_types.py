@@ -36,11 +36,15 @@ def test_metal_and_cuda_take_their_buffers_in_one_order():
 @pytest.mark.parametrize(
     "right, wrong, complaint",
     [
-        ("load(device T* from", "load(T* from", "address space"),
+        ("load_words(device T* from", "load_words(T* from", "address space"),
         ("<device Words<T>*>(from", "<Words<T>*>(from", "a cast has no address space"),
         ("threadgroup Result* results", "Result* results", "results has no address space"),
         ("threadgroup Result* results", "device Result* results", "cannot initialize"),
-        ("(thread Parts& parts,", "(Parts& parts,", "cannot initialize object parameter"),
+        (
+            "z_loss_of(Softmax softmax",
+            "z_loss_of(Softmax& softmax",
+            "cannot initialize object parameter",
+        ),
         ("void next() thread", "void next()", "next has no address space"),
         ("static_cast<T>(values.at[i])", "values.at[i]", "bfloat is implicit"),
         ("metal::precise::log(x)", "metal::precise::log1p(x)", "no member named 'log1p'"),
