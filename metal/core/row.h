@@ -233,6 +233,12 @@ class Row {
     return Cursor{team.rank * kPackSize, team.size * kPackSize, entries};
   }
 
+  // Reads the logit at the walk's entry, which lies in this thread's pack. The
+  // CPU can then do without the pack's other logits.
+  INLINE Pack listed_logit(TopKWalk walk) const thread {
+    return filled(one_logit(kInputs, walk.position));
+  }
+
   // Gives NaN for an entry that is past the last class, or repeats a class.
   INLINE TopKPack top_k(Cursor cursor) const thread {
     const TopK top = top_k_list();

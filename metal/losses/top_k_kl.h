@@ -89,15 +89,19 @@ INLINE void top_k_kl(thread Row& row) {
   const float tail_factor = -outer.excess * factor / tail.sum();
   walk = row.walk_top_k();
   FOR_PACKS(cursor, row.pass(row.wants_grad())) {
-    const Pack logits = row.inputs(cursor);
     Pack grad = filled(0.0f);
     if (has_tail) {
-      const SoftmaxPack own = tail.at(cursor, logits);
+      const SoftmaxPack own = tail.at(cursor, row.inputs(cursor));
       grad = scaling.softcap_vjp(own.exps * tail_factor, own.cap_derivative);
     }
     for (; walk.finds(cursor); walk.go_to(walk.entry + 1)) {
-      const PairPack c =
-          pair.at(cursor, logits, filled(walk.top.log_prob(walk.entry)));
+      if (walk.position >= cursor.length) {
+        break; // The class is in the next part, or past the last.
+      }
+      const PairPack c = pair.at(
+          cursor,
+          row.listed_logit(walk),
+          filled(walk.top.log_prob(walk.entry)));
       const Pack by_score = c.excess * outer.listed_mass + c.q * outer.excess;
       grad = where(
           cursor.is_at(walk.position),

@@ -74,6 +74,22 @@ struct StoringReducer {
   }
 };
 
+// While it lives, this thread's subnormal results are 0. Logits that span over
+// 80 give many of them, and each takes an Intel processor a hundred cycles.
+struct SubnormalsFlushed {
+#if defined(__x86_64__)
+  const unsigned before = _mm_getcsr();
+
+  SubnormalsFlushed() {
+    _mm_setcsr(before | _MM_FLUSH_ZERO_ON);
+  }
+
+  ~SubnormalsFlushed() {
+    _mm_setcsr(before);
+  }
+#endif
+};
+
 class StoringRow : public PrefetchingRow {
  public:
   using PrefetchingRow::PrefetchingRow;
@@ -112,5 +128,6 @@ class StoringRow : public PrefetchingRow {
   }
 
  private:
+  [[maybe_unused]] SubnormalsFlushed flushed_;
   StoredExps* const rooms_ = rooms_for_exps();
 };
