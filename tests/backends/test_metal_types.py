@@ -36,7 +36,7 @@ def test_metal_and_cuda_take_their_buffers_in_one_order():
 @pytest.mark.parametrize(
     "right, wrong, complaint",
     [
-        ("load_words(device T* from", "load_words(T* from", "address space"),
+        ("void store(device T* to", "void store(T* to", "address space"),
         ("<device Words<T>*>(from", "<Words<T>*>(from", "a cast has no address space"),
         ("threadgroup Result* results", "Result* results", "results has no address space"),
         ("threadgroup Result* results", "device Result* results", "cannot initialize"),
