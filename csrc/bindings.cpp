@@ -16,10 +16,12 @@
 #include "csrc/backend/variant.h"
 #include "csrc/chunking/after.h"
 #include "csrc/chunking/two_pass.h"
+#include "csrc/common/derivatives.h"
 #include "csrc/loss/apply.h"
 #include "csrc/loss/batch_sum.h"
 #include "csrc/loss/primitive.h"
 #include "csrc/mlx_internals/graph.h"
+#include "csrc/mlx_internals/mappable.h"
 #include "csrc/mlx_internals/nested.h"
 #include "csrc/mlx_internals/op.h"
 #include "csrc/mlx_internals/tracing.h"
@@ -96,6 +98,7 @@ void bind_losses(nb::module_& m) {
   m.def("apply", apply_by_names);
   m.def("total", mlx_losses::total);
   m.def("count_labels", count_labels);
+  m.def("with_gradient_of", with_gradient_of);
   m.def("count", [](const array& x, mx::Dtype dtype, mx::Stream s) {
     return reference::count({x, s}, x.ndim(), dtype).array;
   });
@@ -108,7 +111,7 @@ void bind_losses(nb::module_& m) {
 
 void bind_chunking(nb::module_& m) {
   m.def("after", after);
-  m.def("refuse_vmap", refuse_vmap);
+  m.def("gate", gate);
   nb::enum_<ValueState>(m, "ValueState")
       .value("known", ValueState::kKnown)
       .value("not_needed_yet", ValueState::kNotNeededYet)
@@ -139,7 +142,10 @@ void bind_mlx_internals(nb::module_& m) {
   m.def("has_siblings", [](const array& x) { return !x.siblings().empty(); });
   m.def("identity", [](const array& x) { return x.id(); });
   m.def("broadcasts_constant", broadcasts_constant);
-  m.def("depends_on", depends_on);
+  nb::class_<Dependents>(m, "Dependents")
+      .def(nb::init<const Arrays&, const Arrays&>())
+      .def("__contains__", &Dependents::contains);
+  m.def("mappable", Mappable::remake);
   m.def("is_traced", is_traced);
   m.def(
       "evaluate_early",

@@ -42,7 +42,7 @@ def fine_tune(arguments: argparse.Namespace, fused: bool) -> Run:
     length = arguments.tokens // arguments.batch_size + 1
     tokens = tokenizer.encode("\n".join(topics.values()))
     rows = [(tokens[i : i + length], 0) for i in range(0, len(tokens) - length, length)]
-    loss: Any = lm.make_loss(model) if fused else trainer.default_loss
+    loss: Any = lm.make_loss(model, train_on_pad=True) if fused else trainer.default_loss
 
     run: Any = Run()
     mx.synchronize()

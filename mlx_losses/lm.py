@@ -12,7 +12,7 @@ from ._arguments.hints import Hints
 from ._arguments.labels import as_labels
 from ._arguments.scaling import Scaling
 from ._lm.batches import bound_on_counted, counted_targets, counts_first_pad
-from ._lm.logits import LogitsReader, NoiseWatch, check_model
+from ._lm.logits import LogitsReader, check_model, in_evaluation_mode
 from ._lm.objective import Objective
 from ._lm.package import import_mlx_lm
 from ._losses.token_stats import TokenStats, token_stats_of
@@ -42,10 +42,10 @@ def make_loss(
         model: Maps tokens of shape `(batch, length)` to logits, or to an object with `.logits`.
         label_smoothing: As in `cross_entropy`.
         z_loss: As in `cross_entropy`.
-        train_on_pad: Whether each row's first padding token counts. By default it does if it does
-            in the installed mlx-lm.
-        teacher: A model with the same vocabulary. The loss is then `(1 - distill_weight) *
-            cross-entropy + distill_weight * temperature**2 * divergence`.
+        train_on_pad: Counts each row's first padding token, as mlx-lm's own loss does, to compare
+            figures with it. By default no padding counts.
+        teacher: A model with the same vocabulary, which runs in evaluation mode. The loss is then
+            `(1 - distill_weight) * cross-entropy + distill_weight * temperature**2 * divergence`.
         distill_weight: From 0 to 1; by default 0.5.
         temperature: By default 1.
         divergence: `"kl"` is KL(teacher || model), `"reverse_kl"` is KL(model || teacher), and
@@ -64,10 +64,8 @@ def make_loss(
     chunk_size = Hints.read(call, chunk_size).chunk_size
     counts_pad = counts_first_pad(call, train_on_pad)
     check_model(call, "model", model)
-    noise = NoiseWatch()
     if teacher is not None:
         check_model(call, "teacher", teacher)
-        noise.check(call, teacher)
     of_model, of_teacher = LogitsReader("model"), LogitsReader("teacher", is_frozen=True)
 
     def loss(
@@ -85,8 +83,7 @@ def make_loss(
         hints = Hints.read(call, chunk_size, _max_counted)
         logits = [of_model.read(call, model, inputs, hints, cache)]
         if teacher is not None:
-            noise.check(call, teacher)
-            logits.append(of_teacher.read(call, teacher, inputs, hints))
+            logits.append(of_teacher.read(call, in_evaluation_mode(teacher), inputs, hints))
         return objective.mean(call, logits, mx.where(counted, targets, -1)), counted.sum()
 
     return loss

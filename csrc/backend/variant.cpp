@@ -62,9 +62,9 @@ int Variant::batch() const {
 
 int Variant::cuda_thread_limit() const {
   // These leave a thread 64, 168 and 128 registers.
-  return is_fast_path && kernel == "cross_entropy" ? 1024
-      : kernel == "js_logits"                      ? 384
-                                                   : 512;
+  return is_fast_path && kernel == "cross_entropy"               ? 1024
+      : kernel == "js_logits" || kernel == "kl_logits_and_probs" ? 384
+                                                                 : 512;
 }
 
 std::string Variant::metal_source() const {

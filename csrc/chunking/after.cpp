@@ -36,21 +36,6 @@ class After : public Identity {
   }
 };
 
-class Unmappable : public Identity {
- public:
-  Unmappable(mx::Stream stream, std::string message)
-      : Identity(stream), message_(std::move(message)) {}
-
-  std::pair<Arrays, std::vector<int>> vmap(
-      const Arrays&,
-      const std::vector<int>&) override {
-    throw std::invalid_argument(message_);
-  }
-
- private:
-  std::string message_;
-};
-
 } // namespace
 
 mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream) {
@@ -64,12 +49,6 @@ mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream) {
     result = identity_of(result, stream);
   }
   return result;
-}
-
-mx::array
-refuse_vmap(const mx::array& x, std::string message, mx::Stream stream) {
-  return Identity::make(
-      std::make_shared<Unmappable>(stream, std::move(message)), {x});
 }
 
 } // namespace mlx_losses

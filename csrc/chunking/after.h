@@ -12,9 +12,4 @@ namespace mlx_losses {
 // MLX queues what needs that node only once they have run.
 mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream);
 
-// Returns `x`, for an op that vmap cannot map. If vmap tries, it fails with
-// `message`.
-mx::array
-refuse_vmap(const mx::array& x, std::string message, mx::Stream stream);
-
 } // namespace mlx_losses

@@ -80,12 +80,7 @@ class TwoPass : public mx::Primitive {
       const std::vector<int>& axes) override {
     std::vector<Arrays> slices;
     for (int slice = 0; slice < batch_size(inputs, axes); ++slice) {
-      Arrays own = inputs;
-      for (size_t i = 0; i < own.size(); ++i) {
-        if (axes[i] >= 0) {
-          own[i] = take_slice(own[i], slice, axes[i]);
-        }
-      }
+      const Arrays own = slice_of_batch(inputs, axes, slice, stream());
       const Arrays values(own.end() - value_count_, own.end());
       slices.push_back(make(passes_, operands_of(own), values, stream()));
     }
@@ -125,16 +120,6 @@ class TwoPass : public mx::Primitive {
       }
     }
     return ValueState::kNotNeededYet;
-  }
-
-  // `mx::take` refuses an empty array.
-  mx::array take_slice(const mx::array& array, int slice, int axis) {
-    if (array.size() > 0) {
-      return mx::take(array, slice, axis, stream());
-    }
-    mx::Shape shape = array.shape();
-    shape.erase(shape.begin() + axis);
-    return mx::reshape(array, shape, stream());
   }
 
   Arrays operands_of(const Arrays& inputs) const {

@@ -46,4 +46,24 @@ batch_first(const mx::array& array, int axis, int size, mx::Stream stream) {
   return mx::broadcast_to(array, shape, stream);
 }
 
+// Returns what a mapped function sees of the arrays at one index of the batch.
+inline Arrays slice_of_batch(
+    Arrays arrays,
+    const std::vector<int>& axes,
+    int index,
+    mx::Stream stream) {
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (axes[i] < 0) {
+      continue;
+    }
+    mx::Shape shape = arrays[i].shape();
+    shape.erase(shape.begin() + axes[i]);
+    // `mx::take` refuses an empty array.
+    arrays[i] = arrays[i].size() > 0
+        ? mx::take(arrays[i], index, axes[i], stream)
+        : mx::reshape(arrays[i], shape, stream);
+  }
+  return arrays;
+}
+
 } // namespace mlx_losses

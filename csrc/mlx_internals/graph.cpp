@@ -61,11 +61,35 @@ Arrays nodes_under(Arrays results, const std::vector<Arrays>& given) {
   return nodes;
 }
 
-bool depends_on(const mx::array& array, const Arrays& others) {
-  return !others.empty() &&
-      std::ranges::any_of(nodes_under({array}), [&](const mx::array& node) {
-        return std::ranges::count(others, node.id(), &mx::array::id) > 0;
-      });
+Dependents::Dependents(const Arrays& sources, const Arrays& fence) {
+  for (const mx::array& source : sources) {
+    known_.emplace(source.id(), true);
+  }
+  for (const mx::array& array : fence) {
+    known_.emplace(array.id(), false);
+  }
+}
+
+bool Dependents::contains(const mx::array& array) {
+  if (known_.empty()) {
+    return false;
+  }
+  // Each entry is a node, and how many of its inputs are no dependents.
+  std::vector<std::pair<const mx::array*, size_t>> path{{&array, 0}};
+  while (!known_.contains(array.id())) {
+    auto& [node, cleared] = path.back();
+    const bool is_clear = cleared == node->inputs().size();
+    const mx::array* input = is_clear ? nullptr : &node->inputs()[cleared];
+    if (input && !known_.contains(input->id())) {
+      path.emplace_back(input, 0);
+    } else if (input && !known_.at(input->id())) {
+      ++cleared;
+    } else {
+      known_.emplace(node->id(), !is_clear);
+      path.pop_back();
+    }
+  }
+  return known_.at(array.id());
 }
 
 bool can_wait_for(const mx::array& result, const mx::array& cotangent) {

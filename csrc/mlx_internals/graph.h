@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <unordered_map>
 
 #include "csrc/common/arrays.h"
 
@@ -17,8 +18,18 @@ bool is_made_by(const mx::array& array, std::string_view primitive);
 // The search stops at the arrays in `given`.
 Arrays nodes_under(Arrays results, const std::vector<Arrays>& given = {});
 
-// Whether `array` is one of `others`, or is computed from one.
-bool depends_on(const mx::array& array, const Arrays& others);
+// The arrays that are one of `sources`, or are computed from one. All questions
+// together visit each op once, so the arrays that they reach must stay alive.
+class Dependents {
+ public:
+  // The search stops at `fence`, whose arrays count only if they are sources.
+  Dependents(const Arrays& sources, const Arrays& fence);
+
+  bool contains(const mx::array& array);
+
+ private:
+  std::unordered_map<std::uintptr_t, bool> known_;
+};
 
 // Whether `result` can be made to wait for `cotangent`. It cannot if it has
 // run, or if `cotangent` may need it, which would make a cycle.

@@ -48,9 +48,11 @@ class Identity : public mx::UnaryPrimitive {
       const Arrays& inputs,
       const std::vector<int>& axes) override {
     // MLX expects the result to be mapped if any input is.
-    Arrays mapped = inputs;
-    mapped[0] =
-        batch_first(inputs[0], axes[0], batch_size(inputs, axes), stream());
+    Arrays mapped;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      mapped.push_back(
+          batch_first(inputs[i], axes[i], batch_size(inputs, axes), stream()));
+    }
     return {{make(another(), mapped)}, {0}};
   }
 

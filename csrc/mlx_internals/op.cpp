@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "csrc/mlx_internals/graph.h"
+#include "csrc/mlx_internals/mappable.h"
 #include "mlx/primitives.h"
 
 namespace mlx_losses {
@@ -25,6 +26,13 @@ auto state_of(const mx::Primitive& primitive) {
 }
 
 } // namespace
+
+Op::Op(const mx::array& result)
+    : primitive_(result.primitive_ptr()), dtype_(result.dtype()) {
+  if (const auto* wrapper = dynamic_cast<Mappable*>(primitive_.get())) {
+    primitive_ = wrapper->op;
+  }
+}
 
 std::optional<Op> Op::of(const mx::array& array) {
   return is_pending(array) && array.has_primitive() ? std::optional(Op(array))

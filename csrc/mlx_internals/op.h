@@ -52,8 +52,7 @@ class Op {
   bool may_be_argument() const;
 
  private:
-  explicit Op(const mx::array& result)
-      : primitive_(result.primitive_ptr()), dtype_(result.dtype()) {}
+  explicit Op(const mx::array& result);
 
   std::shared_ptr<mx::Primitive> primitive_;
   mx::Dtype dtype_;

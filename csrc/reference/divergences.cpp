@@ -79,7 +79,12 @@ Tensor kl_logits_and_probs_elementwise(const Rows& rows) {
 }
 
 Tensor kl_logits_and_probs(const Rows& rows) {
-  return kl_probs(rows);
+  if (rows.options.inputs_space != kLogProbs) {
+    return kl_probs(rows);
+  }
+  const Tensor& x = rows[kInputs];
+  const Softmax p = softmax(rows, rows[kTargets], rows.options.targets_scaling);
+  return rows.total(anchored_terms(rows, p, p.log_probs - x, x, 1));
 }
 
 Tensor kl_logits_elementwise(const Rows& rows) {
@@ -88,7 +93,12 @@ Tensor kl_logits_elementwise(const Rows& rows) {
 }
 
 Tensor kl_logits(const Rows& rows) {
-  return kl_of(rows, softmax_pair(rows));
+  const LogitScaling& scaling = rows.options.inputs_scaling;
+  const Softmax q = softmax(rows, rows[kInputs], scaling);
+  const Softmax p = softmax(rows, rows[kTargets], rows.options.targets_scaling);
+  const Pair pair = pair_of(rows, q, p);
+  return kl_of(
+      rows, pair, anchored_terms(rows, p, pair.gap, q.capped, scaling.scale()));
 }
 
 Tensor js_logits_elementwise(const Rows& rows) {

@@ -47,6 +47,11 @@ Tensor Rows::total(const Tensor& x) const {
   return reference::total(x, options.row_axes);
 }
 
+Tensor Rows::largest(const Tensor& x) const {
+  const std::vector<int> axes = last_axes(options.row_axes, x);
+  return constant(x.with(mx::max(x.array, axes, false, x.stream)));
+}
+
 Tensor Rows::classes() const {
   const Tensor& inputs = (*this)[kInputs];
   return count(inputs, options.row_axes, inputs.array.dtype());

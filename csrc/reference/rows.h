@@ -25,6 +25,8 @@ class Rows {
 
   // Sums along each row.
   Tensor total(const Tensor& x) const;
+  // Gives each row's maximum, as a constant. There must be some element.
+  Tensor largest(const Tensor& x) const;
   Tensor classes() const;
   // Makes one value per row ready to broadcast along its row.
   Tensor column(const Tensor& per_row) const;

@@ -25,11 +25,10 @@ Softmax
 softmax(const Rows& rows, const Tensor& logits, const LogitScaling& scaling) {
   if (logits.array.size() == 0) { // MLX takes no maximum of an empty array.
     const Tensor none = rows.total(logits);
-    return {logits, none, logits, logits, none, none, none};
+    return {logits, logits, none, logits, logits, none, none, none};
   }
   const Tensor x = softcap(logits, scaling);
-  const Tensor row_max = constant(x.with(
-      mx::max(x.array, last_axes(rows.options.row_axes, x), false, x.stream)));
+  const Tensor row_max = rows.largest(x);
   const Tensor offset = x - rows.column(row_max);
   const Tensor z = scaling.scale() == 1 ? offset : offset * scaling.scale();
 
@@ -44,6 +43,7 @@ softmax(const Rows& rows, const Tensor& logits, const LogitScaling& scaling) {
   const Tensor others =
       rows.total(where(is_max, 0, exps)) - where(confident, 0, z.number(1));
   return {
+      x,
       shifted,
       others,
       exps / rows.spread(others + 1),

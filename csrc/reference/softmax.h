@@ -7,6 +7,7 @@ namespace mlx_losses::reference {
 
 // probs = exp(shifted) / (1 + sum_without_max)
 struct Softmax {
+  Tensor capped; // The logits, after any softcap.
   Tensor shifted; // The scores, less the largest.
   Tensor sum_without_max;
   Tensor probs;

@@ -61,6 +61,7 @@ Tensor softplus(const Tensor& x) {
 Tensor top_k_kl(const Rows& rows) {
   const LogitScaling& scaling = rows.options.inputs_scaling;
   const double scale = scaling.scale();
+  const double teacher_scale = rows.options.targets_scaling.scale();
   const auto [is_listed, t] = scatter_teacher(rows);
   const Tensor x = softcap(rows[kInputs], scaling);
   const Tensor listed = where(is_listed, x, -INFINITY);
@@ -70,7 +71,7 @@ Tensor top_k_kl(const Rows& rows) {
   const Pair pair = pair_of(
       rows,
       softmax_unless(rows, skip, listed, scale),
-      softmax_unless(rows, skip, t, 1));
+      softmax_unless(rows, skip, t, teacher_scale));
   const Tensor inner = where(no_q && !no_p, INFINITY, kl_of(rows, pair));
   if (!rows.options.has_tail) {
     return inner;
@@ -88,8 +89,8 @@ Tensor top_k_kl(const Rows& rows) {
       where(no_tail, -INFINITY, where(no_q, 0, -softplus(-odds)));
 
   const double rounding = 1.0 / 16;
-  const Tensor given =
-      where(no_p, -INFINITY, softmax_unless(rows, no_p, t, 1).logsumexp);
+  const Tensor given = where(
+      no_p, -INFINITY, softmax_unless(rows, no_p, t, teacher_scale).logsumexp);
   const Tensor is_one = where(no_tail, -rounding, given.number(0)) < given;
   const Tensor log_p =
       where(is_one, where(given < rounding, 0, given.number(NAN)), given);

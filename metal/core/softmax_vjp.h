@@ -27,6 +27,32 @@ struct SoftmaxVjp {
   }
 };
 
+// Finds the anchor: the input at the class of the largest target.
+//
+// KL's gradient by the targets is p * (r - sum(p * r)), with r = log p - log q.
+// Where a mask such as -1e9 covers the classes that p favours, each r is huge
+// and that difference cancels. A constant may be taken off every r, so there
+// the kernels take the anchor off the inputs first, which is exact.
+struct AnchorReducer {
+  ArgMax best;
+
+  INLINE void add(Pack inputs, Pack targets) thread {
+    best.add(targets, inputs);
+  }
+
+  // Returns the anchor after `scaling`'s softcap.
+  template <typename Row>
+  INLINE float reduce(thread Row& row, Scaling scaling) const thread {
+    const Pack anchor = filled(row.reduce(best).index);
+    return first_lane(scaling.softcap(anchor).value.at[0]);
+  }
+};
+
+// Says whether a row needs its anchor, from about the log-ratio of that class.
+INLINE bool needs_anchor(float log_ratio) {
+  return 4.0f < log_ratio && log_ratio < kInfinity;
+}
+
 // Adds up g, in the pass before the one that writes the gradient.
 struct SoftmaxVjpReducer {
   using Result = SoftmaxVjp;

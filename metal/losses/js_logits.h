@@ -52,7 +52,8 @@ INLINE Mixture mixture_of(float beta, float one_minus_beta) {
 template <typename Row>
 INLINE void js_logits(thread Row& row) {
   const bool counted = row.apply_mask();
-  const auto pair = find_softmaxes(row);
+  AnchorReducer unused;
+  const auto pair = find_softmaxes(row, unused, false);
   const float cotangent = row.cotangent();
   const Mixture mixture =
       mixture_of(row.params->beta, row.params->one_minus_beta);

@@ -2,21 +2,24 @@
 template <typename Row>
 INLINE void kl_logits(thread Row& row) {
   const bool counted = row.apply_mask();
-  const auto pair = find_softmaxes(row);
+  // The targets' gradient needs the finished sum, and so a third pass.
+  const bool has_third_pass = row.params->targets_grad;
+  AnchorReducer anchors;
+  const auto pair = find_softmaxes(row, anchors, has_third_pass);
   const Scaling scaling = row.scaling_of(kInputs);
   const float cotangent = row.cotangent();
   const float factor = cotangent * scaling.grad_scale();
-
-  // The targets' gradient needs the finished sum, and so a third pass.
-  const bool has_third_pass = row.params->targets_grad;
+  const float anchor = has_third_pass ? anchors.reduce(row, scaling) : 0.0f;
 
   Sum sum;
   SoftmaxVjpReducer vjp_sums;
   FOR_PACKS(cursor, row.pass()) {
-    const PairPack c = pair.at(row, cursor);
+    const Pack x = row.inputs(cursor);
+    const PairPack c = pair.at(cursor, x, row.targets(cursor));
     sum.add(c.kl_terms());
     if (has_third_pass) {
-      vjp_sums.add(pair.of_targets, c.targets, weigh(c.p, c.log_ratio));
+      vjp_sums.add(
+          pair.of_targets, c.targets, pair.anchored_terms(c, x, anchor));
     } else if (row.params->inputs_grad) {
       row.set_inputs_grad(
           cursor,
@@ -31,8 +34,9 @@ INLINE void kl_logits(thread Row& row) {
 
   const SoftmaxVjp vjp = row.reduce(vjp_sums);
   FOR_PACKS(cursor, row.pass()) {
-    const PairPack c = pair.at(row, cursor);
-    const Pack terms = weigh(c.p, c.log_ratio);
+    const Pack x = row.inputs(cursor);
+    const PairPack c = pair.at(cursor, x, row.targets(cursor));
+    const Pack terms = pair.anchored_terms(c, x, anchor);
     row.set_targets_grad(
         cursor, vjp.to_logits(pair.of_targets, c.targets, terms, cotangent));
     if (row.params->inputs_grad) {

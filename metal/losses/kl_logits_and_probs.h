@@ -5,11 +5,22 @@ INLINE void kl_logits_and_probs(thread Row& row) {
   const bool counted = row.apply_mask();
   const bool of_inputs = row.params->inputs_space == kLogits;
   auto reducer = row.softmax_reducer(of_inputs ? kInputs : kTargets);
+  // The logarithm of a probability is never huge, and needs no anchor.
+  const bool seeks_anchor =
+      row.params->targets_grad && row.params->inputs_space == kLogProbs;
+  AnchorReducer anchors;
   FOR_PACKS(cursor, row.pass()) {
-    reducer.add(cursor, of_inputs ? row.inputs(cursor) : row.targets(cursor));
+    const Pack logits = of_inputs ? row.inputs(cursor) : row.targets(cursor);
+    reducer.add(cursor, logits);
+    if (seeks_anchor) {
+      anchors.add(row.inputs(cursor), logits);
+    }
   }
   const auto softmax = row.softmax(reducer);
   const float log_sum = softmax.log_sum();
+  const float anchor =
+      seeks_anchor ? anchors.reduce(row, Scaling{1.0f, 0.0f}) : 0.0f;
+  const bool is_anchored = seeks_anchor && needs_anchor(-log_sum - anchor);
   const float cotangent = row.cotangent();
 
   // Two passes over the same terms: for the sums, then for the gradients.
@@ -26,7 +37,11 @@ INLINE void kl_logits_and_probs(thread Row& row) {
       const KlTerms terms = kl_terms(
           either(of_inputs, logs, x), either(of_inputs, t, logs), row.params);
       // The gradient by log p also has a term p, which a softmax's vjp cancels.
-      const Pack by_logs = either(of_inputs, -terms.p, terms.value());
+      Pack by_logs = either(of_inputs, -terms.p, terms.value());
+      if (is_anchored) {
+        const Pack scores = classes.offset * softmax.scaling.scale;
+        by_logs = weigh(terms.p, scores - (x - anchor));
+      }
       if (round == 0) {
         sum.add(terms.value());
         vjp_sums.add(softmax, classes, by_logs);

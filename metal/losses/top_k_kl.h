@@ -4,7 +4,8 @@
 //
 //   loss = P * KL(p / P || q / Q) + KL((P, 1 - P) || (Q, 1 - Q))
 //
-// Without the option `has_tail`, P and Q are both taken for 1.
+// Without the option `has_tail`, P and Q are both taken for 1. The targets'
+// scale multiplies log p, which then changes its temperature.
 //
 // The listed classes and the tail each get a softmax of their own. So 1 - Q is
 // a sum with its own max, which neither cancels nor underflows.
@@ -48,7 +49,7 @@ INLINE void top_k_kl(thread Row& row) {
     of_tail.add(cursor, walk.hide(cursor, row.inputs(cursor)));
   }
   SoftmaxReducer<false> of_student{scaling};
-  SoftmaxReducer<false> of_teacher{Scaling{1.0f, 0.0f}};
+  SoftmaxReducer<false> of_teacher{Scaling{row.params->targets_scale, 0.0f}};
   for (Cursor cursor = row.top_k_pass(); cursor.more(); cursor.next()) {
     const TopKPack listed = row.top_k(cursor);
     of_student.add(cursor, listed.logits);
@@ -67,7 +68,7 @@ INLINE void top_k_kl(thread Row& row) {
   TailTerm outer{0.0f, teacher_max == -kInfinity ? 0.0f : 1.0f, 0.0f};
   if (has_tail) {
     outer = tail_term(
-        teacher_max + teacher.log_sum(),
+        teacher.scaling.scale * teacher_max + teacher.log_sum(),
         max_gap + (tail.log_sum() - student.log_sum()));
   }
 

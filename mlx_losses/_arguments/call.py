@@ -18,6 +18,10 @@ def is_float(x: mx.array) -> bool:
     return mx.issubdtype(x.dtype, mx.floating)
 
 
+def is_differentiable(x: mx.array) -> bool:
+    return mx.issubdtype(x.dtype, mx.inexact)
+
+
 def type_name(x: mx.array) -> str:
     return str(x.dtype).removeprefix("mlx.core.")
 

@@ -11,8 +11,9 @@ from typing import TypeAlias
 import mlx.core as mx
 
 from .. import _core
-from .._arguments.call import Call, is_float
-from .._lazy.nodes import Matmul, Node, Operand, PerToken, RowOp, Shared, evaluate, walk
+from .._arguments.call import Call, is_differentiable
+from .._lazy.nodes import Matmul, Node, Operand, PerToken, RowOp, Shared, evaluate, is_stop, walk
+from .loss_scale import LossScale
 from .matmul import MatmulRunner
 from .plan import Job, Plan, plan_pass, plan_whole
 from .selection import Selection
@@ -46,6 +47,7 @@ class Driver:
         roots: list[Node],
         selection: Selection,
         chunk_size: int | None,
+        steepness: mx.array,
     ) -> None:
         self._call, self._row_loss, self._roots, self._selection = call, row_loss, roots, selection
         self._nodes = walk(roots)
@@ -56,17 +58,24 @@ class Driver:
         # The tail is what follows the matmuls: the row-wise ops, and the loss.
         tail = walk(roots, lambda node: isinstance(node, RowOp))
         self._tail_inputs = [node for node in tail if not isinstance(node, RowOp)]
+        self._has_row_ops = len(self._tail_inputs) < len(tail)
+        self._steepness = steepness
 
     def run(self) -> Arrays:
         """Returns the loss's results, with one value for every token."""
-        arrays = [*(operand.array for operand in self._operands), *self._selection.arrays]
-        arrays = [a if is_float(a) else mx.stop_gradient(a) for a in arrays]
-        if self._call.use_reference or self._selection.size == 0:
-            return self._whole(arrays)
+        is_whole = self._call.use_reference or self._selection.size == 0
+        self._selection = replace(self._selection, is_portable=is_whole)
+        # Matmuls and kernels make no NaN of a filler, so a head without other ops needs no gates.
+        gate = self._selection.gate if self._has_row_ops else lambda x: x
+        arrays = [*(gate(operand.array) for operand in self._operands), *self._selection.arrays]
+        arrays = [a if is_differentiable(a) else mx.stop_gradient(a) for a in arrays]
+        if is_whole:
+            return list(map(gate, self._whole(arrays)))
         # With the caller's own nodes as operands, second derivatives would sometimes meet the fault
         # of compile that csrc/mlx_internals/merging.h describes.
-        arrays = list(map(Sequencer(self._call.stream).distinct, arrays))
-        return _core.two_pass(self._forward, self._backward, arrays, self._call.stream)
+        arrays = list(map(Sequencer(self._call.stream).distinct, [*arrays, self._steepness]))
+        results = _core.two_pass(self._forward, self._backward, arrays, self._call.stream)
+        return list(map(gate, results))
 
     def _whole(self, arrays: Arrays) -> Arrays:
         """Computes the results in ordinary ops, without chunks."""
@@ -116,11 +125,15 @@ class Driver:
                 {i: mx.ones(x.shape, x.dtype) for i, x in real.items()} if scales_later else real
             )
             sums, needing_grad = Sums(trained, run.plan.sums_in_float32), self._dependents(wanted)
+            scale = self._loss_scale(run.plan, list(taken.values()), arrays[-1], needing_grad)
+            taken = {i: scale.up(x) for i, x in taken.items()}
             all_results, all_rows = [], []
             for chunk in run.plan.chunks:
-                results, gradients = self._chunk_backward(run, chunk, taken, needing_grad, sums)
+                results, gradients = self._chunk_backward(
+                    run, chunk, taken, needing_grad, sums, scale
+                )
                 all_results.append(results if gives_results else [])
-                all_rows.append([gradients[operand] for operand in per_token])
+                all_rows.append([scale.down(gradients[operand]) for operand in per_token])
                 sequencer.done(*all_results[-1], *all_rows[-1], *sums.totals.values())
 
             gradients = {operand: sums.result(operand) for operand in trained}
@@ -132,6 +145,15 @@ class Driver:
             results = list(map(run.selection.scatter, _join(all_results)))
             return results, [gradients[operand] for operand in wanted]
 
+    def _loss_scale(
+        self, plan: Plan, cotangents: Arrays, steepness: mx.array, needing_grad: set[Node]
+    ) -> LossScale:
+        if not any(m.dtype == mx.float16 and m in needing_grad for m in self._job.matmuls):
+            return LossScale()
+        sums_rows = any(isinstance(x, Shared) and x in needing_grad for x in self._tail_inputs)
+        rows = plan.chunks[0].stop
+        return LossScale.of(cotangents, steepness, rows if sums_rows else 0)
+
     def _chunk_backward(
         self,
         run: _Pass,
@@ -139,17 +161,19 @@ class Driver:
         cotangents: dict[int, mx.array],
         needing_grad: set[Node],
         sums: Sums,
+        scale: LossScale,
     ) -> tuple[Arrays, dict[Node, mx.array]]:
         """Returns a chunk's results and per-token gradients. Adds the shared ones to `sums`."""
         known = self._head(run, chunk)
         results, gradients = self._tail_backward(known, chunk, cotangents, needing_grad)
         for operand in sums.trained:
             if operand in gradients:
-                sums.add(operand, gradients[operand])
+                sums.add(operand, gradients[operand], scale)
         for runner in reversed(run.matmuls):
             if runner.matmul in needing_grad:
                 hidden, gradient = runner.matmul.hidden, gradients[runner.matmul]
-                by_hidden = runner.backward(known[hidden], gradient, hidden in needing_grad, sums)
+                wants_hidden = hidden in needing_grad
+                by_hidden = runner.backward(known[hidden], gradient, wants_hidden, sums, scale)
                 if by_hidden is not None:
                     so_far = gradients.get(hidden)
                     gradients[hidden] = by_hidden if so_far is None else so_far + by_hidden
@@ -182,8 +206,12 @@ class Driver:
     def _start(self, plan: Plan, arrays: Arrays, sequencer: Sequencer) -> _Pass:
         arrays, count = list(map(sequencer.distinct, arrays)), len(self._operands)
         operands: dict[Node, mx.array] = dict(zip(self._operands, arrays, strict=False))
-        matmuls = [MatmulRunner(*planned, operands, sequencer) for planned in plan.matmuls.items()]
-        selection = replace(self._selection, arrays=arrays[count:])
+        matmuls = [
+            MatmulRunner(*planned, operands, sequencer, self._selection.is_portable)
+            for planned in plan.matmuls.items()
+        ]
+        own = arrays[count : count + len(self._selection.arrays)]
+        selection = replace(self._selection, arrays=own)
         return _Pass(plan, operands, selection, sequencer, matmuls)
 
     def _head(self, run: _Pass, chunk: slice) -> dict[Node, mx.array]:
@@ -193,10 +221,7 @@ class Driver:
             if isinstance(node, PerToken):
                 known[node] = run.selection.gather(run.sequencer.after(x), chunk)
         for runner in run.matmuls:
-            hidden = known[runner.matmul.hidden]
-            if not (runner.supports_vmap or self._call.use_reference):
-                hidden = _core.refuse_vmap(hidden, str(self._vmap_error()), self._call.stream)
-            known[runner.matmul] = runner.forward(hidden)
+            known[runner.matmul] = runner.forward(known[runner.matmul.hidden])
         return known
 
     def _tail(self, known: dict[Node, mx.array], chunk: slice) -> Arrays:
@@ -204,19 +229,12 @@ class Driver:
         return self._row_loss(*evaluate(self._roots, known, chunk.stop - chunk.start))
 
     def _dependents(self, operands: list[Operand]) -> set[Node]:
-        """Finds the operands and every node that is computed from one."""
+        """Finds the operands, and every node through which a gradient reaches one."""
         found: set[Node] = set(operands)
         for node in self._nodes:
-            if found.intersection(node.inputs):
+            if found.intersection(node.inputs) and not is_stop(node):
                 found.add(node)
         return found
-
-    def _vmap_error(self) -> ValueError:
-        """Explains why vmap fails. MLX's own error would say only "NYI"."""
-        return self._call.error(
-            "mx.vmap cannot map a quantized head, as MLX has no rule for its matmul. Pass the "
-            "mapped axis as one more axis of tokens, or dequantize the head."
-        )
 
 
 def _join(chunks: list[Arrays]) -> Arrays:

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from .. import _core
 from .._lazy.nodes import Matmul, Node, Shared, set_columns
+from .loss_scale import LossScale
 from .plan import MatmulPlan
 from .sequencer import Sequencer
 from .sums import Sums
@@ -18,16 +19,13 @@ class MatmulRunner:
     plan: MatmulPlan
     arrays: dict[Node, mx.array]  # The value of each operand in this pass.
     sequencer: Sequencer
-
-    @property
-    def supports_vmap(self) -> bool:
-        return self.plan.converts or not self.matmul.quantization
+    is_portable: bool  # Whether the graph must hold none of our primitives.
 
     def forward(self, hidden: mx.array) -> mx.array:
         """Maps hidden states of shape (rows, D) to logits of shape (rows, width)."""
         bias = self.arrays[self.matmul.bias] if self.matmul.bias else None
         if self.matmul.quantization and not self.plan.converts:
-            logits = mx.quantized_matmul(hidden, self._weight, **self._keywords())
+            logits = self._quantized_matmul(hidden, transpose=True)
             return logits if bias is None else logits + bias
         hidden = _mapped_with(bias, hidden)
         if not self.plan.converts:
@@ -43,20 +41,25 @@ class MatmulRunner:
         return logits
 
     def backward(
-        self, hidden: mx.array, gradient: mx.array, wants_hidden: bool, sums: Sums
+        self, hidden: mx.array, gradient: mx.array, wants_hidden: bool, sums: Sums, scale: LossScale
     ) -> mx.array | None:
-        """Maps the logits' gradient to the hidden states', and adds the operands' to `sums`."""
+        """Maps the logits' gradient to the hidden states', and adds the operands' to `sums`.
+
+        The first two gradients are under `scale`, and the sums are true ones.
+        """
         trained = [operand for operand in self.matmul.operands if operand in sums.trained]
         by_hidden = self._transposed(gradient) if wants_hidden and not self.plan.converts else None
         if self.plan.backward_by_tiles:
             self.sequencer.done(gradient, by_hidden)
-            by_hidden = self._by_tiles(hidden, gradient, by_hidden, wants_hidden, trained, sums)
+            by_hidden = self._by_tiles(
+                hidden, gradient, by_hidden, wants_hidden, trained, sums, scale
+            )
         else:
             for operand in trained:
                 if operand is self.matmul.bias:
-                    sums.add(operand, gradient.sum(0))
+                    sums.add(operand, *_sum_rows(gradient, scale))
                 else:
-                    sums.add_product(operand, gradient.T, hidden)
+                    sums.add_product(operand, gradient.T, *scale.shrink(hidden))
         return None if by_hidden is None else by_hidden.astype(hidden.dtype)
 
     def _by_tiles(
@@ -67,10 +70,11 @@ class MatmulRunner:
         wants_hidden: bool,
         trained: list[Shared],
         sums: Sums,
+        scale: LossScale,
     ) -> mx.array | None:
         """Adds to `sums` a tile at a time. While it converts, it also sums up `by_hidden`."""
         dtype = mx.float32 if self.plan.converts else self.matmul.dtype
-        rows = hidden.astype(dtype)
+        rows, scale_of_weight = scale.shrink(hidden.astype(dtype))
         for tile in self.plan.tiles:
             part = self.sequencer.after(gradient)[:, tile].astype(dtype)
             if wants_hidden and self.plan.converts:
@@ -80,10 +84,14 @@ class MatmulRunner:
                 )
             by_weight = part.T @ rows
             for operand in trained:
-                term = part.sum(0) if operand is self.matmul.bias else by_weight
-                if operand in self.matmul.quantization_arrays:
-                    term = self._dequantize_vjp(operand, tile, by_weight)
-                sums.add_to_tile(operand, tile, term, self.sequencer)
+                term, own_scale = by_weight, scale_of_weight
+                if operand is self.matmul.bias:
+                    term, own_scale = _sum_rows(part, scale)
+                elif operand in self.matmul.quantization_arrays:
+                    if own_scale.factor is not None:  # Its sums over a group need the room.
+                        term, own_scale = own_scale.down(term, mx.float32), LossScale()
+                    term = self._dequantize_vjp(operand, tile, term)
+                sums.add_to_tile(operand, tile, term, own_scale, self.sequencer)
             self.sequencer.done(by_hidden, *sums.totals.values())
         return by_hidden
 
@@ -100,7 +108,11 @@ class MatmulRunner:
     def _transposed(self, gradient: mx.array) -> mx.array:
         if not self.matmul.quantization:
             return gradient @ self._weight
-        return mx.quantized_matmul(gradient, self._weight, transpose=False, **self._keywords())
+        return self._quantized_matmul(gradient, transpose=False)
+
+    def _quantized_matmul(self, x: mx.array, transpose: bool) -> mx.array:
+        result = mx.quantized_matmul(x, self._weight, transpose=transpose, **self._keywords())
+        return result if self.is_portable else _core.mappable(result)
 
     def _in_float32(self, tile: slice) -> mx.array:
         weight = self._weight_tile(tile)
@@ -124,6 +136,14 @@ class MatmulRunner:
 
     def _weight_tile(self, tile: slice) -> mx.array:
         return self.sequencer.after(self._weight)[tile]
+
+
+def _sum_rows(gradient: mx.array, scale: LossScale) -> tuple[mx.array, LossScale]:
+    """Returns a bias's gradient, and its scale."""
+    if gradient.dtype != mx.float16:
+        return scale.down(gradient.sum(0)), LossScale()
+    ones, scale = scale.shrink(mx.ones(len(gradient), gradient.dtype))
+    return ones @ gradient, scale
 
 
 def _mapped_with(bias: mx.array | None, rows: mx.array) -> mx.array:

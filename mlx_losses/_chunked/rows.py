@@ -19,16 +19,18 @@ def map_rows(
     row_loss: RowLoss,
     logits: Sequence[Logits],
     labels: mx.array | None,
-    shared: mx.array | None = None,
+    class_weights: mx.array | None = None,
     per_token: Sequence[mx.array] = (),
+    steepness: float = 1.0,
 ) -> Arrays:
-    """Returns `row_loss(*logits, *per_token, labels, shared)`, without the arguments that are None.
+    """Returns `row_loss(*logits, *per_token, labels, class_weights)`, leaving out any None.
 
     The logits have one shape, and only they get gradients. Each array in `per_token` has one row
     for each of theirs, of any width. `labels` has one value per row, and `row_loss` must give zeros
-    where that is negative. Every row uses all of `shared`.
+    where that is negative. Every row uses all of `class_weights`. Apart from those, `steepness` is
+    about the size of a logit's gradient under a cotangent of 1.
     """
-    by_row, for_all = ([] if x is None else [x] for x in (labels, shared))
+    by_row, for_all = ([] if x is None else [x] for x in (labels, class_weights))
     others = [*per_token, *by_row, *for_all]
     graphs = [x for x in logits if isinstance(x, LogitsGraph)]
     if not graphs:
@@ -44,7 +46,10 @@ def map_rows(
             counted = None if labels is None else mx.stop_gradient(labels.flatten() >= 0)
             bound = None if call.use_reference else hints.max_counted
             selection = Selection.of(tokens, counted, bound)
-            results = Driver(call, row_loss, roots, selection, hints.chunk_size).run()
+            slope = mx.array(steepness, mx.float32)
+            if class_weights is not None:
+                slope = mx.stop_gradient(slope * mx.abs(class_weights).max())
+            results = Driver(call, row_loss, roots, selection, hints.chunk_size, slope).run()
             results = [result.reshape(shape[:-1] + result.shape[1:]) for result in results]
         else:
             results = row_loss(*map(as_array, logits), *others)

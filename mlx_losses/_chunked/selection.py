@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from .. import _core
-from .._arguments.call import is_float
+from .._arguments.call import is_differentiable, is_float
+from .._lazy.rewrite import take_rows
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Selection:
     # slot, the slot of each token, and, if slots may be spare, whether each is in use. They are a
     # list so that they can be operands of a pass.
     arrays: list[mx.array]
+    # Whether MLX itself differentiates the rows' way in and out, in a graph of its own ops alone.
+    is_portable: bool = False
 
     @staticmethod
     def of(tokens: int, counted: mx.array | None, max_counted: int | None) -> "Selection":
@@ -48,7 +51,7 @@ class Selection:
         if not self.arrays:
             return x[chunk]
         _, order, _, *in_use = self.arrays
-        rows = x[order[chunk]]
+        rows = self._take(x, order[chunk])
         if not in_use:
             return rows
         # Where no token counts, there is none to repeat. As a label or an index, -1 is harmless.
@@ -69,4 +72,20 @@ class Selection:
         if not self.arrays:
             return x
         counted, _, slots, *_ = self.arrays
-        return mx.where(counted.reshape(-1, *[1] * (x.ndim - 1)), x[slots], 0)
+        return mx.where(counted.reshape(-1, *[1] * (x.ndim - 1)), self._take(x, slots), 0)
+
+    def gate(self, x: mx.array) -> mx.array:
+        """Returns `x`, but where no token counts, every derivative through it is 0.
+
+        The head then runs on the filler alone, of which its ops may make NaN.
+        """
+        if len(self.arrays) < 4 or not is_differentiable(x) or x.size == 0:
+            return x
+        any_counts = self.arrays[3][0]
+        if not self.is_portable:
+            return _core.gate(x, any_counts, mx.default_stream(mx.default_device()))
+        both = mx.stack([mx.stop_gradient(x), x])
+        return take_rows(both, mx.stop_gradient(any_counts[None].astype(mx.int32))).squeeze(0)
+
+    def _take(self, x: mx.array, indices: mx.array) -> mx.array:
+        return take_rows(x, indices) if self.is_portable else x[indices]

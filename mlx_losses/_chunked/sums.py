@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from .._lazy.nodes import Shared
+from .loss_scale import LossScale
 from .sequencer import Sequencer
 
 
@@ -14,23 +15,33 @@ class Sums:
     in_float32: bool  # Even for an operand in half precision.
     totals: dict[Shared, mx.array] = field(default_factory=dict)
 
-    def add(self, operand: Shared, gradient: mx.array) -> None:
-        gradient = gradient.astype(self._type_for(operand))
+    def add(self, operand: Shared, gradient: mx.array, scale: LossScale) -> None:
+        gradient = scale.down(gradient, self._type_for(operand))
         so_far = self.totals.get(operand)
         self.totals[operand] = gradient if so_far is None else so_far + gradient
 
-    def add_product(self, operand: Shared, left: mx.array, right: mx.array) -> None:
+    def add_product(
+        self, operand: Shared, left: mx.array, right: mx.array, scale: LossScale
+    ) -> None:
         """Adds `left @ right`, in their type. The CPU's matmul adds straight into the sum."""
         so_far = self.totals.get(operand)
-        self.totals[operand] = left @ right if so_far is None else mx.addmm(so_far, left, right)
+        if so_far is None or scale.factor is not None:
+            self.add(operand, left @ right, scale)
+        else:
+            self.totals[operand] = mx.addmm(so_far, left, right)
 
     def add_to_tile(
-        self, operand: Shared, tile: slice, gradient: mx.array, sequencer: Sequencer
+        self,
+        operand: Shared,
+        tile: slice,
+        gradient: mx.array,
+        scale: LossScale,
+        sequencer: Sequencer,
     ) -> None:
         dtype = self._type_for(operand)
         if operand not in self.totals:
             self.totals[operand] = sequencer.zeros(operand.array.shape, dtype)
-        self.totals[operand] = self.totals[operand].at[tile].add(gradient.astype(dtype))
+        self.totals[operand] = self.totals[operand].at[tile].add(scale.down(gradient, dtype))
 
     def result(self, operand: Shared) -> mx.array:
         return self.totals[operand].astype(operand.array.dtype)

@@ -13,7 +13,7 @@ from .._arguments.hints import Hints
 from .._arguments.scaling import Scaling
 from . import reader
 from .nodes import Node
-from .rewrite import broadcast, split_scaling
+from .rewrite import broadcast, has_softmax, split_scaling
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,11 @@ def read_logits(call: Call, name: str, given: object) -> Logits:
         return call.floats(name, given)
     call.array(name, given._graph.whole)
     return given._graph
+
+
+def holds_scores(given: object) -> bool:
+    """Says whether these are lazy logits that have not been through a softmax."""
+    return isinstance(given, LazyLogits) and not has_softmax(given._graph.root)
 
 
 def as_array(logits: Logits) -> mx.array:

@@ -82,6 +82,10 @@ class RowOp(Node):
     settings: Hashable = None  # What tells two ops of one name apart.
 
 
+def is_stop(node: Node) -> bool:
+    return isinstance(node, RowOp) and node.name == "StopGradient"
+
+
 def walk(nodes: Iterable[Node], enters: Callable[[Node], bool] = lambda _: True) -> list[Node]:
     """Lists the nodes and those under them, once each, and each after its inputs."""
     found: dict[Node, None] = {}
@@ -107,10 +111,17 @@ def evaluate(nodes: list[Node], known: dict[Node, mx.array], rows: int) -> list[
     return [values[node] for node in nodes]
 
 
-def map_operands(node: Node, change: Callable[[Operand], mx.array]) -> Node:
-    """Returns the same graph, with each operand's array replaced by `change(operand)`."""
-    new: dict[Node, Node] = {}
-    for old in walk([node]):
+def map_operands(
+    node: Node, change: Callable[[Operand], mx.array], new: dict[Node, Node] | None = None
+) -> Node:
+    """Returns the same graph, with each operand's array replaced by `change(operand)`.
+
+    `new` has the nodes that this change has already made, by their originals, and gets the others.
+    """
+    new = {} if new is None else new
+    for old in walk([node], lambda part: part not in new):
+        if old in new:
+            continue
         if isinstance(old, Operand):
             new[old] = replace(old, array=change(old))
         else:

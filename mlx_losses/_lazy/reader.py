@@ -6,7 +6,8 @@ instead, and ops that treat each row by itself become `RowOp` nodes.
 """
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -15,7 +16,7 @@ import mlx.core as mx
 
 from .. import _core
 from .._arguments.call import is_float
-from .nodes import Matmul, Node, PerToken, RowOp, Shared, map_operands, set_columns, walk
+from .nodes import Matmul, Node, PerToken, RowOp, Shared, set_columns, walk
 from .rewrite import (
     Shape,
     as_rows,
@@ -23,8 +24,8 @@ from .rewrite import (
     count_rows,
     is_widening,
     move_tokens,
+    simplify,
     widen,
-    with_bias,
 )
 
 _MATMULS = {"Matmul", "AddMM", "QuantizedMatmul"}
@@ -49,9 +50,10 @@ def read_head(logits: mx.array) -> Node:
         if not any(isinstance(part, Matmul) for part in walk([node])):
             raise _in_the_way(max(reader.operands, key=lambda x: x.size, default=logits))
         # What seemed an operand, such as each row's maximum, may itself need the whole logits.
-        if any(_core.depends_on(x, reader.matmuls) for x in reader.operands):
-            return _Reader(logits.shape[-1], reader.matmuls).read(logits, 0)
-        return node
+        careful = _Reader(logits.shape[-1], reader.matmuls)
+        if any(x in careful.of_head for x in reader.operands):
+            node = careful.read(logits, 0)
+        return simplify(node)
 
 
 class _Reader:
@@ -61,8 +63,11 @@ class _Reader:
     """
 
     def __init__(self, classes: int, head: list[mx.array]) -> None:
-        self._classes, self._head = classes, head
+        self._classes = classes
+        # The search stays out of the model, as what the hidden states need runs whole in any case.
+        self.of_head = _core.Dependents(head, [_unshaped(_core.inputs_of(x)[0]) for x in head])
         self._nodes: dict[int, Node] = {}
+        self._moved: dict[Hashable, dict[Node, Node]] = defaultdict(dict)  # By the move.
         self.matmuls: list[mx.array] = []
         self.operands: list[mx.array] = []  # But for those of a matmul.
 
@@ -77,9 +82,9 @@ class _Reader:
         op = _core.op_of(x)
         # For an argument that has not been evaluated, a transform differentiates a copy. Reading
         # past that would lose the gradient.
-        if op is None or op.may_be_argument or x.ndim == 0:
+        if op is None or op.may_be_argument or x.ndim == 0 or x.size == 0:
             return None
-        if x.shape[-1] == 1 < self._classes and not _core.depends_on(x, self._head):
+        if x.shape[-1] == 1 < self._classes and x not in self.of_head:
             return None
         node = None if _core.has_siblings(x) else self._read_known_op(x, op, depth)
         is_like_logits = is_float(x) and x.shape[-1] >= self._classes and count_rows(x) > 1
@@ -89,7 +94,7 @@ class _Reader:
 
     def _read_known_op(self, x: mx.array, op: _core.Op, depth: int) -> Node | None:
         if _core.broadcasts_constant(x):
-            return _constant(x)
+            return _constant(cast(float, _core.inputs_of(x)[0].item()), x)
         name, inputs = op.name, _core.inputs_of(x)
         if name in _MATMULS:
             return self._matmul(x, op, inputs, depth)
@@ -102,10 +107,9 @@ class _Reader:
             return _row_op(x, name, partial(_apply, op, x.shape[-1]), nodes, op.identity)
         if op.is_row_wise:
             nodes = [self.read(a, depth) for a in inputs]
-            biased = with_bias(*nodes) or with_bias(*nodes[::-1]) if name == "Add" else None
-            return biased or _row_op(x, name, partial(_apply, op, x.shape[-1]), nodes)
+            return _row_op(x, name, partial(_apply, op, x.shape[-1]), nodes)
         if name == "StopGradient":
-            return map_operands(self.read(inputs[0], depth), lambda o: mx.stop_gradient(o.array))
+            return _row_op(x, name, mx.stop_gradient, [self.read(inputs[0], depth)])
         if not inputs or inputs[0].ndim == 0:
             return None
         if name in _REDUCTIONS and x.shape == (*inputs[0].shape[:-1], 1):
@@ -119,19 +123,30 @@ class _Reader:
         name, settings, source = op.name, op.settings(), inputs[0]
         last = source.ndim - 1
 
-        def moved(move: Callable[[mx.array], mx.array]) -> Node | None:
-            return move_tokens([self.read(source, depth)], [source], move)
+        def moved(move: Callable[[mx.array], mx.array], *how: object) -> Node | None:
+            made = self._moved[name, source.shape[:-1], repr(how)]
+            return move_tokens([self.read(source, depth)], [source], move, made)
 
         if op.is_reshape and source.shape[-1] == x.shape[-1]:
             return self.read(source, depth)
         if name == "Transpose" and settings["axes"][-1] == last:
-            return moved(lambda a: a.transpose(settings["axes"]))
+            return moved(lambda a: a.transpose(settings["axes"]), settings)
         if name == "Gather" and _gathers_tokens(source.shape, **settings):
             order = [*settings["axes"], *(a for a in range(last + 1) if a not in settings["axes"])]
-            return moved(lambda a: a.transpose(order)[tuple(map(mx.stop_gradient, inputs[1:]))])
+            indices = tuple(map(mx.stop_gradient, inputs[1:]))
+            return moved(
+                lambda a: a.transpose(order)[indices], order, *map(_core.identity, inputs[1:])
+            )
         if name == "Slice":
             *tokens, classes = _slices(x.shape, **settings)
-            node = moved(lambda a: a[tuple(tokens)])
+            keeps_tokens = all(
+                range(n)[cut] == range(n) for n, cut in zip(source.shape, tokens, strict=False)
+            )
+            node = (
+                self.read(source, depth)
+                if keeps_tokens
+                else moved(lambda a: a[tuple(tokens)], tokens)
+            )
             if node is None or range(source.shape[-1])[classes] == range(source.shape[-1]):
                 return node
             return _row_op(x, name, lambda rows: rows[:, classes], [node], repr(classes))
@@ -141,6 +156,7 @@ class _Reader:
                 nodes = [self.read(a, depth) for a in inputs]
                 return _row_op(x, name, partial(set_columns, classes), nodes, repr(classes))
         if name == "Concatenate":
+            inputs = [a for a in inputs if a.size]
             nodes = [self.read(a, depth) for a in inputs]
             if settings["axis"] == last:
                 return _row_op(x, name, lambda *parts: mx.concatenate([*parts], 1), nodes)
@@ -150,18 +166,20 @@ class _Reader:
     def _broadcast(self, x: mx.array, shape: Shape, depth: int) -> Node:
         if x.ndim == 0 or count_rows(x) != math.prod(shape[:-1]):
             return self._operand(x, shape)
-        if count_rows(x) == 1 and not _core.depends_on(x, self._head) and x.shape != shape:
+        if count_rows(x) == 1 and x not in self.of_head and x.shape != shape:
             return self._operand(x, shape)
         node = self.read(x, depth)
         return node if x.shape[-1] == shape[-1] else widen(node, lambda a: a, shape, x.dtype)
 
     def _operand(self, x: mx.array, shape: Shape) -> Node:
-        if _core.depends_on(x, self._head):
+        if x in self.of_head:
             raise _in_the_way(x)
         self.operands.append(x)
         return broadcast(x, shape)
 
     def _matmul(self, x: mx.array, op: _core.Op, inputs: list[mx.array], depth: int) -> Node | None:
+        if inputs[0].size == 0 and op.name == "Matmul":  # As in an adapter of rank 0.
+            return _constant(0.0, x)
         if (matmul := _matmul_node(x, op, inputs)) is None:
             return None
         self.matmuls.append(x)
@@ -169,16 +187,14 @@ class _Reader:
         if op.name != "AddMM":
             return matmul
         node, (alpha, beta) = self.read(inputs[2], depth), op.settings().values()
-        biased = with_bias(matmul, node) if alpha == beta == 1 else None
-        return biased or _row_op(
-            x, op.name, lambda p, c: alpha * p + beta * c, [matmul, node], (alpha, beta)
-        )
+        if alpha == beta == 1:
+            return _row_op(x, "Add", mx.add, [matmul, node])
+        return _row_op(x, op.name, lambda p, c: alpha * p + beta * c, [matmul, node], (alpha, beta))
 
 
-def _constant(x: mx.array) -> Node:
+def _constant(number: float, like: mx.array) -> Node:
     """Copies a constant. If a node held the original, later reads would not see it as constant."""
-    number = cast(float, _core.inputs_of(x)[0].item())
-    return widen(Shared(mx.array(number, x.dtype), number), lambda a: a, x.shape, x.dtype)
+    return widen(Shared(mx.array(number, like.dtype), number), lambda a: a, like.shape, like.dtype)
 
 
 def _matmul_node(x: mx.array, op: _core.Op, inputs: list[mx.array]) -> Matmul | None:
@@ -201,14 +217,18 @@ def _matmul_node(x: mx.array, op: _core.Op, inputs: list[mx.array]) -> Matmul | 
 
 def _hidden(x: mx.array) -> Node:
     """Reads a matmul's left side. If that is a matmul too, as in LoRA, it belongs to the head."""
-    inner = x
-    while (op := _core.op_of(inner)) and op.is_reshape:
-        inner = _core.inputs_of(inner)[0]
-    if op and op.name == "Matmul" and inner.shape[-1] == x.shape[-1]:
+    op = _core.op_of(inner := _unshaped(x))
+    if op and op.name == "Matmul" and inner.shape[-1] == x.shape[-1] > 0:
         inputs = _core.inputs_of(inner)
         if matmul := _matmul_node(inner, op, inputs):
             return replace(matmul, inputs=(PerToken(as_rows(inputs[0])), *matmul.inputs))
     return PerToken(as_rows(x))
+
+
+def _unshaped(x: mx.array) -> mx.array:
+    while (op := _core.op_of(x)) and op.is_reshape:
+        x = _core.inputs_of(x)[0]
+    return x
 
 
 def _row_op(
@@ -218,7 +238,8 @@ def _row_op(
 
 
 def _apply(op: _core.Op, width: int, *inputs: mx.array) -> mx.array:
-    return op.apply(inputs, (max(len(a) if a.ndim else 1 for a in inputs), width))
+    result = op.apply(inputs, (max(len(a) if a.ndim else 1 for a in inputs), width))
+    return _core.mappable(result) if op.is_compiled else result
 
 
 def _gathers_tokens(shape: Shape, axes: list[int], sizes: list[int]) -> bool:

@@ -3,22 +3,15 @@
 import mlx.core as mx
 
 from .._arguments.call import Call
-from .package import import_mlx_lm
 
 # Each new bound compiles the step again, so a batch of one shape has only this many.
 _BOUNDS = 4
 
 
 def counts_first_pad(call: Call, train_on_pad: object) -> bool:
-    if isinstance(train_on_pad, bool):
-        return train_on_pad
-    if train_on_pad is not None:
+    if not isinstance(train_on_pad, bool | None):
         raise call.error(f"train_on_pad must be True, False or None, not {train_on_pad!r}.")
-    # Two tokens and two of padding: there is one real target.
-    batch, lengths = mx.zeros((1, 4), mx.int32), mx.array([[0, 2]])
-    default_loss = import_mlx_lm(call, "tuner.trainer").default_loss
-    _, count = default_loss(lambda tokens: mx.zeros((*tokens.shape, 2)), batch, lengths)
-    return bool(count > 1)
+    return bool(train_on_pad)
 
 
 def counted_targets(call: Call, batch: mx.array, lengths: mx.array, counts_pad: bool) -> mx.array:

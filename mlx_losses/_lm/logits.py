@@ -1,10 +1,11 @@
 """Calls a language model, for logits that stay lazy."""
 
-import warnings
+from copy import copy
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_map
 
 from .._arguments.call import Call
 from .._arguments.hints import Hints
@@ -49,22 +50,20 @@ def evaluate_hidden_states(call: Call, logits: mx.array) -> None:
     mx.eval([node.array for node in nodes if isinstance(node, PerToken)])
 
 
-class NoiseWatch:
-    """Warns once if a teacher's dropout is on, which makes its logits and the loss random."""
+def in_evaluation_mode(model: nn.Module) -> nn.Module:
+    """Returns the model without its dropout: if need be, as a copy that shares its arrays."""
+    return _copy_modules(model).eval() if any(m.training for m in model.modules()) else model
 
-    def __init__(self) -> None:
-        self._has_warned = False
 
-    def check(self, call: Call, teacher: nn.Module) -> None:
-        # MLX's dropout layers keep the probability of not dropping in `_p_1`.
-        drops = (part.training and getattr(part, "_p_1", 1) < 1 for part in teacher.modules())
-        if not self._has_warned and any(drops):
-            self._has_warned = True
-            warnings.warn(
-                f"[{call.function}] The teacher is in training mode, so its dropout makes the loss "
-                "noisy. Call teacher.eval().",
-                stacklevel=3,
-            )
+def _copy_modules(module: nn.Module) -> nn.Module:
+    children = tree_map(
+        lambda child: _copy_modules(child) if nn.Module.is_module(child) else child,
+        dict(module),
+        is_leaf=nn.Module.is_module,
+    )
+    twin = copy(module)
+    dict.update(twin, children)
+    return twin
 
 
 class LogitsReader:

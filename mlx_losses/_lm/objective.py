@@ -72,9 +72,9 @@ class Objective:
         if self.classes and self.classes > min(widths):
             raise call.error(f"{found}, so classes={self.classes} is too many.")
         dists = [Distribution(graph).fused() for graph in logits]
-        (losses,) = map_rows(
-            call, self._row_loss(call, dists), [dist.values for dist in dists], labels
-        )
+        steepness = dists[0].scaling.logit_scale * max(self.distill_weight * self.temperature, 1)
+        values = [dist.values for dist in dists]
+        (losses,) = map_rows(call, self._row_loss(call, dists), values, labels, steepness=steepness)
         return reduce(call, losses, None, "mean", labels)
 
     def _row_loss(self, call: Call, dists: list[Distribution]) -> RowLoss:

@@ -7,6 +7,8 @@ from .._arguments.call import Call
 
 # A kernel hands a predicted class over as a float32.
 _MOST_CLASSES = 2**24
+# Negative, but unlike -1 and -100 equal to no target, so an accuracy never counts it as correct.
+_IGNORED_PREDICTION = -(2**31)
 
 
 def split_columns(call: Call, results: mx.array) -> list[mx.array]:
@@ -24,7 +26,8 @@ def check_predictable(call: Call, classes: int) -> None:
 
 
 def as_prediction(call: Call, column: mx.array, labels: mx.array) -> mx.array:
-    """Converts a column of classes to int32. Rows that no kernel saw hold 0 or NaN, and get -1."""
+    """Converts a column of classes to int32. A row that counts but has no softmax gets -1."""
     with mx.stream(call.stream):
         column = mx.stop_gradient(column)
-        return mx.where((labels >= 0) & (column >= 0), column, -1).astype(mx.int32)
+        classes = mx.where(column >= 0, column, -1).astype(mx.int32)
+        return mx.stop_gradient(mx.where(labels >= 0, classes, _IGNORED_PREDICTION))

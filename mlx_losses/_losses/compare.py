@@ -18,7 +18,7 @@ from .record import Record
 class Comparison(Record):
     """One value per row in each field. Read them by name: more may come.
 
-    An ignored row has zeros, and the predictions -1. `mx.eval` evaluates all the fields, and a
+    An ignored row has zeros, and the predictions -2**31. `mx.eval` evaluates all the fields, and a
     compiled or mapped function may return the object.
 
     Attributes:

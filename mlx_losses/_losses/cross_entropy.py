@@ -126,7 +126,14 @@ def cross_entropy_of(
     loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
     in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, logits.dtype)
     both = [logits, targets] if labels is None else [logits]
-    (losses,) = map_rows(call, lambda *operands: [loss(*operands)], both, labels, in_rows)
+    (losses,) = map_rows(
+        call,
+        lambda *operands: [loss(*operands)],
+        both,
+        labels,
+        in_rows,
+        steepness=scaling.logit_scale,
+    )
     return reduce(call, losses, weights, reduction, labels, in_mean)
 
 

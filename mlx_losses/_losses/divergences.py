@@ -12,7 +12,7 @@ from .._arguments.call import Call, StreamOrDevice
 from .._arguments.labels import mask_as_labels
 from .._arguments.scaling import Scaling
 from .._chunked.rows import map_rows
-from .._lazy.logits import LazyLogits, Logits, as_array, check_last_axis, fuse_scaling
+from .._lazy.logits import LazyLogits, Logits, as_array, check_last_axis, fuse_scaling, holds_scores
 from . import pair
 from .reduction import REDUCTIONS, reduce
 
@@ -41,7 +41,7 @@ def kl_div(
     axis: Axis = -1,
     reduction: Reduction = "none",
     *,
-    space: Space = "log_probs",
+    space: Space | None = None,
     target_space: Space | None = None,
     mask: mx.array | None = None,
     weights: mx.array | None = None,
@@ -61,7 +61,8 @@ def kl_div(
         reduction: `"none"` for one value per distribution, their `"sum"` or `"mean"`, or
             `"elementwise"` for the terms before any sum.
         space: What `inputs` holds. `"log_probs"` and `"probs"` are taken as they are; `"logits"`
-            go through a softmax.
+            go through a softmax. The default is `"logits"` if an argument comes from `lazy` and has
+            no softmax or log-softmax in its head, and otherwise `"log_probs"`.
         target_space: What `targets` holds, if it is not the same.
         mask: Booleans in the shape of the `"none"` result. A false row has loss 0 and a gradient
             of zeros, whatever it holds, and stays out of the mean.
@@ -74,6 +75,8 @@ def kl_div(
         The loss in float32, or in float64 for float64 input.
     """
     call = Call("kl_div", stream)
+    if space is None:
+        space = "logits" if holds_scores(inputs) or holds_scores(targets) else "log_probs"
     call.choice("space", space, _SPACES)
     if target_space is not None:
         call.choice("target_space", target_space, _SPACES)
@@ -173,7 +176,10 @@ def divergence_of(
         values = [as_array(x).transpose(order, stream=s) for x in values]
     rows = divergence_rows(call, dists, temperature, beta, eps, len(axes), elementwise)
     if not elementwise:
-        (losses,) = map_rows(call, lambda *operands: [rows(*operands)], values, labels)
+        steepness = max(dist.scaling.logit_scale for dist in dists) / temperature
+        (losses,) = map_rows(
+            call, lambda *operands: [rows(*operands)], values, labels, steepness=steepness
+        )
         return reduce(call, losses, weights, reduction, labels)
     terms = _masked_terms(call, rows, [as_array(x) for x in values], counted)
     if reorders:

@@ -26,7 +26,7 @@ class Head:
             `as_linear` if it has one. A module's parameters are read when a loss is called.
         bias: One value per class, beside any that the module has.
         logit_scale: A positive factor for the logits.
-        softcap: The bound of the logits, if they have one.
+        softcap: The bound of the logits, if they have one. It bounds `-inf` too.
     """
 
     def __init__(
@@ -40,7 +40,9 @@ class Head:
         call = Call("Head", mx.Device(mx.cpu))  # Unlike a GPU, the CPU accepts float64.
         self._projection = _check_projection(call, "projection", projection)
         self._bias = None if bias is None else call.array("bias", bias)
-        self._scaling = Scaling.read(call, logit_scale, softcap)
+        # This cap is the model's own, so it also bounds a logit that has overflowed.
+        scaling = Scaling.read(call, logit_scale, softcap)
+        self._scaling = scaling._replace(caps_infinity=softcap is not None)
 
 
 AnyHead: TypeAlias = Head | mx.array | nn.Module

@@ -18,7 +18,7 @@ from .record import Record
 class TokenStats(Record):
     """One value per row in each field. Read them by name: more may come.
 
-    An ignored row has zeros, and the prediction -1. `mx.eval` evaluates all the fields, and a
+    An ignored row has zeros, and the prediction -2**31. `mx.eval` evaluates all the fields, and a
     compiled or mapped function may return the object.
 
     Attributes:
@@ -76,7 +76,9 @@ def token_stats_of(call: Call, logits: Logits, labels: mx.array, scaling: Scalin
         return split_columns(call, call.apply("token_stats", options, inputs=inputs, labels=labels))
 
     # The columns are in the order of `Stat` in metal/losses/table.h.
-    log_prob, entropy, logsumexp, prediction = map_rows(call, row_loss, [logits], labels)
+    log_prob, entropy, logsumexp, prediction = map_rows(
+        call, row_loss, [logits], labels, steepness=scaling.logit_scale
+    )
     return TokenStats(
         log_prob=log_prob,
         entropy=entropy,

@@ -24,6 +24,7 @@ def top_k_kl_div(
     *,
     tail: Literal["bucket", "renormalize"] = "bucket",
     temperature: float = 1.0,
+    teacher_temperature: float | None = None,
     mask: mx.array | None = None,
     weights: mx.array | None = None,
     stream: StreamOrDevice = None,
@@ -41,7 +42,10 @@ def top_k_kl_div(
         tail: What to do with the other classes. `"bucket"` counts them as one more class.
             `"renormalize"` leaves them out and scales both sides to sum to 1, so raw logits will
             do for `log_probs`.
-        temperature: Divides `logits` alone. The loss is not multiplied by its square.
+        temperature: The one at which both sides are compared. The loss is not multiplied by its
+            square.
+        teacher_temperature: The one at which `log_probs` were taken; 1 for raw logits. It is needed
+            unless `temperature` is 1. Only `"renormalize"` can convert between the two.
         mask: As in `kl_div`: booleans that mark the rows that count.
         weights: A factor for each row, in the shape of the `"none"` result.
         stream: The stream or device to run on.
@@ -57,12 +61,14 @@ def top_k_kl_div(
     call.choice("reduction", reduction, REDUCTIONS)
     call.choice("tail", tail, ("bucket", "renormalize"))
     temperature = options.positive(call, "temperature", temperature)
+    tempering = _read_tempering(call, tail, temperature, teacher_temperature)
     counted = options.mask(call, mask, scores.shape[:-1])
     labels = None if counted is None else mask_as_labels(call, counted)
 
     scores, scaling = fuse_scaling(scores, Scaling())
+    scaling = scaling.at_temperature(temperature)
     chosen = _core.Options(
-        inputs_scaling=scaling.at_temperature(temperature), has_tail=tail == "bucket"
+        inputs_scaling=scaling, targets_scaling=Scaling(tempering), has_tail=tail == "bucket"
     )
 
     def row_loss(
@@ -80,8 +86,27 @@ def top_k_kl_div(
         return [losses]
 
     entries = [_as_int32(call, mx.stop_gradient(indices, stream=s)), log_probs]
-    (losses,) = map_rows(call, row_loss, [scores], labels, per_token=entries)
+    (losses,) = map_rows(
+        call, row_loss, [scores], labels, per_token=entries, steepness=scaling.logit_scale
+    )
     return reduce(call, losses, weights, reduction, labels)
+
+
+def _read_tempering(call: Call, tail: str, temperature: float, given: float | None) -> float:
+    """Returns the factor that brings the teacher's log-probabilities to `temperature`."""
+    if given is None and temperature != 1:
+        raise call.error(
+            f"temperature={temperature} needs teacher_temperature, the one at which log_probs were "
+            "taken. For a plain log-softmax or raw logits, that is 1."
+        )
+    taken_at = 1.0 if given is None else options.positive(call, "teacher_temperature", given)
+    if tail == "bucket" and taken_at != temperature:
+        raise call.error(
+            f"tail='bucket' cannot convert from teacher_temperature={taken_at} to "
+            f"temperature={temperature}, as the mass of the other classes is then unknown. Take "
+            "log_probs at that temperature, or pass tail='renormalize'."
+        )
+    return taken_at / temperature
 
 
 def _check_entries(

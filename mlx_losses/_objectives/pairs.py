@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from .._arguments import options
 from .._arguments.call import Call
+from .._arguments.labels import mask_as_labels
 from .._losses.reduction import REDUCTIONS, reduce
 from .tokens import Tokens, at_most
 
@@ -77,16 +78,18 @@ def orpo(
     """Computes the loss of odds-ratio preference optimization, which needs no reference model.
 
     It is the chosen answer's cross-entropy, plus `beta` times the logistic loss of the two answers'
-    log-odds. The other arguments and the result are as in `dpo`.
+    log-odds. A pair with an empty answer has no loss, and stays out of the mean. The other
+    arguments and the result are as in `dpo`.
     """
     call = Call("orpo")
     tokens = _read_pairs(call, log_probs, mask, reduction)
     beta = options.non_negative(call, "beta", beta)
+    tokens = _without_empty_pairs(tokens)
     means = tokens.row_means(tokens.values("log_probs", log_probs))
     uncertain = at_most(means, _HIGHEST_LOG_PROB)
     log_odds = uncertain - mx.log(-mx.expm1(uncertain))
     chosen, _ = mx.split(means, 2)
-    return reduce(call, beta * _logistic_loss(_margin(log_odds)) - chosen, None, reduction)
+    return _reduce_whole_pairs(tokens, beta * _logistic_loss(_margin(log_odds)) - chosen, reduction)
 
 
 def simpo(
@@ -100,13 +103,15 @@ def simpo(
     """Computes the loss of simple preference optimization, which needs no reference model.
 
     An answer's reward is `beta` times its mean log-probability, and the chosen one should lead by
-    `gamma`. The other arguments and the result are as in `dpo`.
+    `gamma`. A pair with an empty answer has no loss, and stays out of the mean. The other
+    arguments and the result are as in `dpo`.
     """
     call = Call("simpo")
     tokens = _read_pairs(call, log_probs, mask, reduction)
     beta, gamma = options.positive(call, "beta", beta), options.non_negative(call, "gamma", gamma)
+    tokens = _without_empty_pairs(tokens)
     means = tokens.row_means(tokens.values("log_probs", log_probs))
-    return reduce(call, _logistic_loss(beta * _margin(means) - gamma), None, reduction)
+    return _reduce_whole_pairs(tokens, _logistic_loss(beta * _margin(means) - gamma), reduction)
 
 
 def _read_pairs(call: Call, log_probs: mx.array, mask: mx.array, reduction: str) -> Tokens:
@@ -118,6 +123,18 @@ def _read_pairs(call: Call, log_probs: mx.array, mask: mx.array, reduction: str)
             "and then as many rejected ones."
         )
     return tokens
+
+
+def _without_empty_pairs(tokens: Tokens) -> Tokens:
+    """Masks both answers where one is empty, as its mean of 0 would count as certain."""
+    chosen, rejected = mx.split(tokens.mask.any(-1, keepdims=True), 2)
+    return Tokens(tokens.call, tokens.mask & mx.concatenate([chosen & rejected] * 2))
+
+
+def _reduce_whole_pairs(tokens: Tokens, losses: mx.array, reduction: str) -> mx.array:
+    counted = tokens.mask[: len(losses)].any(-1)
+    labels = mask_as_labels(tokens.call, counted)
+    return reduce(tokens.call, mx.where(counted, losses, 0.0), None, reduction, labels)
 
 
 def _margin(scores: mx.array) -> mx.array:

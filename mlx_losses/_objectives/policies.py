@@ -15,6 +15,8 @@ Level = Literal["token", "sequence"]
 # float32 ends at e^88. This leaves room for an advantage, and for a log-ratio as a factor.
 _LARGEST_EXPONENT = 80.0
 _ADDED_TO_DEVIATION = 1e-4
+# What an infinite reward counts as.
+_LARGEST_REWARD = 1e30
 
 
 def grpo(
@@ -48,10 +50,11 @@ def grpo(
         epsilon_high: It is also clipped at `1 + epsilon_high`; by default that is `epsilon`.
             `"cispo"` needs it, and clips only at `epsilon_high` itself.
         loss_type: `"dapo"`, `"bnpo"` and `"cispo"` divide the tokens' sum by their number, and
-            `"dr_grpo"` by `mask.size`. `"grpo"` averages each row, and then the rows.
+            `"dr_grpo"` by `divisor`. `"grpo"` averages each row, and then the rows.
         importance_sampling_level: `"sequence"` first averages the log-ratio over its row.
         divisor: Replaces the number of tokens, or for `"grpo"` of rows. To accumulate gradients,
-            pass that number for all the batches together. It may be a scalar array.
+            pass that number for all the batches together. It may be a scalar array. `"dr_grpo"`
+            needs it: the number of completions times the most tokens that one may have.
 
     Returns:
         The loss, a float32 scalar.
@@ -65,6 +68,11 @@ def grpo(
         raise call.error(f"beta={beta} weighs a KL divergence, which needs reference_log_probs.")
     if loss_type == "cispo" and epsilon_high is None:
         raise call.error("loss_type='cispo' needs epsilon_high, its largest ratio, such as 5.0.")
+    if loss_type == "dr_grpo" and divisor is None:
+        raise call.error(
+            "loss_type='dr_grpo' needs divisor: the number of completions times the most tokens "
+            "that one may have. The mask's size would depend on prompts and padding."
+        )
     low = options.non_negative(call, "epsilon", epsilon)
     high = low if epsilon_high is None else options.non_negative(call, "epsilon_high", epsilon_high)
     advantage = _read_advantages(tokens, advantages)
@@ -95,7 +103,8 @@ def group_advantages(rewards: mx.array, *, scale: bool = True) -> mx.array:
     """Computes how much better each completion did than the others for its prompt.
 
     Args:
-        rewards: Of shape `(groups, completions)`, with a row for each prompt.
+        rewards: Of shape `(groups, completions)`, with a row for each prompt. NaN is a missing
+            reward: it stays out of its group, and its advantage is 0.
         scale: Whether to divide by the group's standard deviation, plus 1e-4.
 
     Returns:
@@ -110,15 +119,20 @@ def group_advantages(rewards: mx.array, *, scale: bool = True) -> mx.array:
         )
     if not isinstance(scale, bool):
         raise call.error(f"scale must be True or False, not {scale!r}.")
+    rewards = mx.clip(
+        mx.stop_gradient(rewards.astype(mx.float32)), -_LARGEST_REWARD, _LARGEST_REWARD
+    )
+    is_given = ~mx.isnan(rewards)
+    count = is_given.sum(-1, keepdims=True)
     # The mean of equal rewards may round, and the scale would magnify that ten thousand times.
-    rewards = mx.stop_gradient(rewards.astype(mx.float32))
-    shifted = rewards - rewards.max(-1, keepdims=True)
-    centred = shifted - shifted.mean(-1, keepdims=True)
+    best = mx.where(is_given, rewards, -mx.inf).max(-1, keepdims=True)
+    shifted = mx.where(is_given, rewards - best, 0.0)
+    centred = mx.where(is_given, shifted - shifted.sum(-1, keepdims=True) / count, 0.0)
     if not scale:
         return centred
-    others = mx.maximum(mx.ones_like(rewards).sum(-1, keepdims=True) - 1, 1)
-    deviation = mx.sqrt(mx.square(centred).sum(-1, keepdims=True) / others)
-    return centred / (deviation + _ADDED_TO_DEVIATION)
+    unit = mx.maximum(mx.abs(centred).max(-1, keepdims=True), 1)  # A square could overflow.
+    variance = mx.square(centred / unit).sum(-1, keepdims=True) / mx.maximum(count - 1, 1)
+    return centred / (unit * mx.sqrt(variance) + _ADDED_TO_DEVIATION)
 
 
 def _read_advantages(tokens: Tokens, advantages: mx.array) -> mx.array:
@@ -154,8 +168,7 @@ def _divisor(tokens: Tokens, loss_type: str, given: float | mx.array | None) -> 
         divisor = mx.stop_gradient(given)
     elif given is not None:
         divisor = options.positive(call, "divisor", given)
-    elif loss_type in ("grpo", "dr_grpo"):
+    elif loss_type == "grpo":
         # In the graph, since a shapeless compiled function would keep a Python size.
-        divided = tokens.lengths if loss_type == "grpo" else tokens.mask
-        divisor = _core.count(divided, mx.float32, call.stream)
+        divisor = _core.count(tokens.lengths, mx.float32, call.stream)
     return mx.where(counted > 0, divisor, mx.array(1.0))

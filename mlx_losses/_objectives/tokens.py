@@ -4,8 +4,12 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from .. import _core
 from .._arguments import options
 from .._arguments.call import Call
+
+# What a masked class has in the place of -inf, of which differences and products would make NaN.
+_LOWEST_LOG_PROB = -1e30
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Tokens:
         return Tokens(call, mask)
 
     def values(self, name: str, given: mx.array) -> mx.array:
-        """Reads one number for each token, in float32.
+        """Reads a log-probability for each token, in float32.
 
         The others become 0 before any arithmetic, as a NaN there would reach the gradient.
         """
@@ -34,7 +38,11 @@ class Tokens:
             raise self.call.error(
                 f"{name} must have the shape of log_probs, {self.mask.shape}, not {given.shape}."
             )
-        return self.only(given.astype(mx.float32))
+        values = self.only(given.astype(mx.float32))
+        finite = mx.where(values < _LOWEST_LOG_PROB, _LOWEST_LOG_PROB, values)
+        if self.call.use_reference:  # No ordinary op can give -inf a gradient.
+            return finite
+        return _core.with_gradient_of(values, finite, self.call.stream)
 
     def constants(self, name: str, given: mx.array) -> mx.array:
         """Reads such numbers that get no gradient."""

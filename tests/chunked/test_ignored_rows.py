@@ -240,6 +240,42 @@ def test_no_row_counts(back_end, name, way):
     assert not any(array.any() for _, array in tree_flatten(results))
 
 
+def with_itself(function):
+    return lambda *arrays: mx.jvp(lambda *x: function(*x, arrays[-1]), arrays[:-1], arrays[:-1])
+
+
+def first_derivatives(loss):
+    return lambda *arrays: [*mx.grad(loss, (0, 1, 2))(*arrays)]
+
+
+def second_derivatives(loss):
+    return first_derivatives(lambda *arrays: sum(x.sum() for x in first_derivatives(loss)(*arrays)))
+
+
+@pytest.mark.no_kernel
+@pytest.mark.parametrize(
+    "transform",
+    [
+        first_derivatives,
+        second_derivatives,
+        with_itself,
+        lambda f: with_itself(first_derivatives(f)),
+    ],
+)
+@pytest.mark.parametrize("wrap", [mx.compile, mx.vmap])
+@on_devices_and_references
+def test_a_head_that_makes_nan_where_no_row_counts(back_end, no_buffer_cache, transform, wrap):
+    def loss(hidden, weight, heat, targets):
+        allowed = (hidden[:, :1] > 9) | (targets[:, None] >= 0)
+        logits = nn.log_softmax(hidden @ weight.T * heat + mx.where(allowed, 0, -mx.inf))
+        return ml.cross_entropy(ml.lazy(logits, chunk_size=5), targets, reduction="mean")
+
+    arrays = [normal((ROWS, 4), 1), normal((9, 4)), mx.array(0.5), mx.full(ROWS, -1)]
+    arrays = [x[None] for x in arrays] if wrap is mx.vmap else arrays
+    results = wrap(transform(loss))(*arrays)
+    assert not any(array.any() for _, array in tree_flatten(results))
+
+
 @pytest.mark.parametrize("bound", [0, 8])
 @pytest.mark.parametrize("way", ["eager", "compiled", "mapped"])
 @pytest.mark.parametrize("name", MEANS)
@@ -257,7 +293,7 @@ def test_a_broken_bound_spoils_every_field_and_row(back_end):
 
     found = mx.compile(stats)(TARGETS)
     assert mx.isnan(mx.stack([found.log_prob, found.entropy, found.logsumexp])).all()
-    assert found.prediction.tolist() == [-1] * ROWS
+    assert found.prediction.tolist() == mx.where(COUNTED, -1, -(2**31)).tolist()
     hidden = normal((ROWS, WIDTH))
     assert mx.isnan(ml.linear_kl_div(hidden, GUIDE, hidden, GUIDE, max_counted=ROWS - 1)).all()
 

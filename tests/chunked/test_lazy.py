@@ -6,17 +6,24 @@ import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx.utils import tree_flatten
 
 import mlx_losses as ml
 from mlx_losses import _core
 
 from support import heads
 from support.arrays import labels, log_softmax, normal, top_k
-from support.back_ends import on_every_back_end, on_the_cpu, on_the_reference
+from support.back_ends import (
+    on_devices_and_references,
+    on_every_back_end,
+    on_the_cpu,
+    on_the_reference,
+)
 from support.graphs import matmuls, ops
 from support.heads import CLASSES, PROJECTIONS, TOKENS, WIDTH, WRAPS, Model, assert_same_step
 from support.skips import need_sound_slices, needs_float64_exp
@@ -117,6 +124,7 @@ STEPS = {
     "learned scale": lambda z, heat, **_: z * heat,
     "learned cap": lambda z, heat, **_: (1 + heat) * mx.tanh(z / (1 + heat)),
     "log-softmax": lambda z, **_: log_softmax(z),
+    "MLX's log-softmax": lambda z, **_: nn.log_softmax(z),
     "softmax": lambda z, **_: 9 * mx.softmax(z, -1),
     "standardized": lambda z, **_: (z - z.max(-1, keepdims=True)) / z.std(-1, keepdims=True),
     "used twice": lambda z, **_: z + mx.sin(z),
@@ -146,7 +154,7 @@ OTHERS = {
     "masked classes": lambda z, **_: banned(z),
     "classes masked by token": lambda z, **_: below(z, 30 + labels((*TOKENS, 1), 60)),
     "classes masked by row": lambda z, **_: below(z, mx.array([30, 50, 70])[:, None, None]),
-    "a bias for each position": lambda z, h, w, **_: z + h[0] @ w.T,
+    "a bias for each position": lambda z, h, w, **_: z + h[:1] @ w.T,
     "masked, then capped": lambda z, **_: 2 * mx.tanh(banned(z) / 2),
     "two caps": lambda z, **_: mx.tanh(3 * mx.tanh(z / 3)),
     "two matmuls": lambda z, h, w, **_: 0.7 * z + 0.3 * mx.sin(h) @ w.T,
@@ -158,6 +166,10 @@ OTHERS = {
     "a weight of shape (D, classes)": lambda h, w, **_: h @ w.reshape(WIDTH, CLASSES),
     "a weight that is cast": lambda h, w, **_: h @ w.astype(mx.float16).astype(mx.float32).T,
     "low rank": lambda h, w, **_: h @ w[:4].T @ w[:, :4].T,
+    "rank 0": lambda z, h, w, **_: z + h @ w[:0].T @ w[:, :0].T,
+    "no more classes": lambda z, h, w, **_: mx.concatenate([z, h @ w[:0].T, z[..., :0]], -1),
+    "no more tokens": lambda z, h, w, **_: mx.concatenate([z[:0], z, mx.sin(h[:0] @ w.T)]),
+    "a complex operand": lambda z, h, b, **_: z + mx.abs(mx.fft.fft(b * h[..., :1])) / 9,
 }
 TAILS = STEPS | MOVES | OTHERS
 
@@ -230,7 +242,7 @@ CLASS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "class_weights": abs(no
 
 def stats(z, **options):
     found = ml.token_stats(z, targets_for(z), **options)
-    return found.log_prob + 2 * found.entropy - found.logsumexp + found.prediction
+    return found.log_prob + 2 * found.entropy - found.logsumexp + mx.maximum(found.prediction, -1)
 
 
 # Functions of `lazy` or `as_is`, and of two sets of logits.
@@ -255,11 +267,15 @@ LOSSES = {
     "a number for targets": lambda f, x, _: ml.js_div(f(x), 0.0, space="logits"),
     "js_div": lambda f, x, y: ml.js_div(f(x), f(y), space="logits", beta=0.3, mask=MASK),
     "reverse KL": lambda f, x, y: ml.js_div(f(x), f(y), space="logits", beta=1, reduction="sum"),
-    "top-k": lambda f, x, _: ml.top_k_kl_div(f(x), *top_k(x.shape, 9), temperature=2, mask=MASK),
+    "top-k": lambda f, x, _: ml.top_k_kl_div(
+        f(x), *top_k(x.shape, 9), temperature=2, teacher_temperature=2, mask=MASK
+    ),
     "top-k, renormalized": lambda f, x, _: ml.top_k_kl_div(
         f(x), *top_k(x.shape, 9), "mean", tail="renormalize"
     ),
-    "terms": lambda f, x, y: ml.kl_div(f(log_softmax(x)), f(-abs(y)), reduction="elementwise"),
+    "terms": lambda f, x, y: ml.kl_div(
+        f(log_softmax(x)), f(-abs(y)), reduction="elementwise", space="log_probs"
+    ),
 }
 
 
@@ -357,6 +373,8 @@ def test_a_models_own_cap_bounds_an_overflow(back_end, dtype, classes):
             ml.kl_div(*(x, uniform)[::order], space="logits") for x in (capped(hidden), plain)
         )
         assert got.item() == pytest.approx(want.item(), rel=1e-5, abs=2e-6)
+    of_head = ml.linear_cross_entropy(hidden, ml.Head(weight, softcap=30), target)
+    assert of_head.item() == pytest.approx(30 + others, rel=1e-6)
     # As an option, a cap still takes -inf for a masked class.
     assert ml.cross_entropy(ml.lazy(hidden @ weight.T), target, softcap=30).item() == mx.inf
 
@@ -567,3 +585,143 @@ def test_each_head_is_multiplied_as_often_as_for_whole_logits(back_end):
         return sum(matmuls(mx.value_and_grad(loss, (0, 1))(operands()["h"], operands()["w"])))
 
     assert work(lazy) == work(as_is)
+
+
+SHARING = {
+    "MLX's log-softmax": nn.log_softmax,
+    "half the gradient": lambda z: z + mx.stop_gradient(mx.sin(z)),
+    "two slices of the classes": lambda z: mx.concatenate([z[..., :40], 2 * z[..., 40:]], -1),
+    "one slice of the tokens, twice": lambda z: z[:, 1:] - mx.stop_gradient(z)[:, 1:] / 2,
+    "with a bias and without": lambda z: z * mx.tanh(z + mx.arange(CLASSES)),
+}
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_logits_that_a_head_uses_twice_are_multiplied_once(back_end, name):
+    def step(through):
+        def loss(h, w):
+            logits = SHARING[name](h @ w.T)
+            return ml.cross_entropy(through(logits), labels(logits.shape[:-1], CLASSES)).sum()
+
+        return mx.value_and_grad(loss, (0, 1))(operands()["h"], operands()["w"])
+
+    assert sum(matmuls(step(lazy))) <= sum(matmuls(step(as_is)))
+    assert_same_trees(step(lazy), step(as_is), 2e-5)
+
+
+def test_reading_stacked_steps_visits_the_model_once(back_end, monkeypatch):
+    """Each `Dependents` remembers its answers, so their number bounds the visits to an op."""
+    made, make = [], _core.Dependents
+    monkeypatch.setattr(_core, "Dependents", lambda *arrays: made.append(1) or make(*arrays))
+    state, w, steps = operands()["h"][0], operands()["w"], []
+    for _ in range(300):
+        state = mx.tanh(state @ w[:WIDTH])
+        steps.append(state @ w.T / (1 + mx.abs(state[:, :1])))
+    got = cross_entropy(ml.lazy(mx.stack(steps)))
+    assert len(made) == 2
+    assert_same_trees(got, cross_entropy(mx.stack(steps)), 1e-5)
+
+
+def second(function):
+    return mx.grad(lambda arrays: sum(x.square().sum() for x in mx.grad(function)(arrays).values()))
+
+
+def along_itself(function):
+    def tangents(arrays):
+        def on_lists(*values):
+            return [x for _, x in tree_flatten(function(dict(zip(arrays, values, strict=True))))]
+
+        return mx.jvp(on_lists, [*arrays.values()], [*arrays.values()])
+
+    return tangents
+
+
+# Each maps a function of the operands and the targets to a result.
+TRANSFORMS = {
+    "jvp": lambda f, a, t: along_itself(lambda a: f(a, t))(a),
+    "jvp of grad": lambda f, a, t: along_itself(mx.grad(lambda a: f(a, t)))(a),
+    "grad of grad": lambda f, a, t: second(lambda a: f(a, t))(a),
+    "vmap over targets": lambda f, a, t: mx.vmap(lambda t: f(a, t))(
+        mx.stack([t, mx.where(t > 20, t, -1), t - 99])
+    ),
+    "vmap of grad": lambda f, a, t: mx.vmap(lambda t: mx.grad(f)(a, t))(mx.stack([t, t - 99])),
+    "grad of vmap": lambda f, a, t: mx.grad(
+        lambda a: mx.vmap(lambda t: f(a, t))(mx.stack([t, mx.where(t > 20, t, -1), t - 99])).sum()
+    )(a),
+}
+# On whole logits, MLX has no jvp for the first three, a wrong one for addmm, and NaN for the last.
+UNSOUND = {"bias", "gathered tokens", "picked tokens", "addmm", "masked, then capped"}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("name", [name for name in TAILS if name not in UNSOUND])
+@on_devices_and_references
+def test_transforms_that_whole_logits_allow(back_end, no_buffer_cache, name, transform):
+    need_sound_slices()
+
+    def result(through):
+        def logits(arrays):
+            return TAILS[name](z=arrays["h"] @ arrays["w"].T, **arrays)
+
+        def loss(arrays, targets):
+            return ml.cross_entropy(through(logits(arrays)), targets, reduction="mean")
+
+        return TRANSFORMS[transform](loss, operands(), targets_for(logits(operands())))
+
+    assert_same_trees(result(lazy), result(as_is), 1e-3 if "cast" in name else 1e-4)
+
+
+@pytest.mark.parametrize("kind", ["compiled", "quantized", "quantized, with a step"])
+def test_ops_without_a_rule_for_vmap(fusion, no_buffer_cache, kind):
+    h, w = operands()["h"], operands()["w"]
+    head = {
+        "compiled": lambda h: compiled_cap(h @ w.T),
+        "quantized": (quantized := PROJECTIONS["affine linear"]()),
+        "quantized, with a step": lambda h: mx.sin(quantized(h)),
+    }[kind]
+    each = mx.stack([labels(TOKENS, CLASSES) - least for least in (0, 30, CLASSES)])
+
+    def loss(through, h, targets):
+        return ml.cross_entropy(through(head(h)), targets).sum()
+
+    for function in (loss, mx.grad(loss, 1)):
+        want = mx.stack([function(as_is, h, targets) for targets in each])
+        assert_same_trees(mx.vmap(partial(function, lazy, h))(each), want, 2e-5)
+
+
+def written_out(z):
+    return z - mx.log(mx.exp(z).sum(-1, keepdims=True))
+
+
+PRIOR = log_softmax(normal((CLASSES,)))
+
+
+@pytest.mark.parametrize(
+    "tail, space",
+    [
+        (as_is, "logits"),
+        (compiled_cap, "logits"),
+        (lambda z: z + PRIOR - z.max(-1, keepdims=True), "logits"),
+        (log_softmax, "log_probs"),
+        (nn.log_softmax, "log_probs"),
+        (written_out, "log_probs"),
+        (lambda z: mx.log(mx.softmax(z, -1)), "log_probs"),
+    ],
+)
+def test_kl_div_takes_lazy_logits_for_logits(back_end, tail, space):
+    h, w = operands()["h"], operands()["w"]
+
+    def both():  # Without all the classes, the two spaces differ for log-probabilities too.
+        return [tail(x @ w.T)[..., :50] for x in (h, 1.1 * h)]
+
+    want = ml.kl_div(*both(), space=space)
+    for ways in [(lazy, lazy), (lazy, as_is), (as_is, lazy)]:
+        got = ml.kl_div(*(f(x) for f, x in zip(ways, both(), strict=True)))
+        assert_same_trees(got, want, 2e-5)
+    assert_same_trees(ml.kl_div(*both()), ml.kl_div(*both(), space="log_probs"), 0)
+
+
+def test_kl_div_takes_lazy_logits_without_a_head_for_logits(back_end):
+    x, t = normal((5, 9)), normal((5, 9), seed=1)
+    with pytest.warns(match="No head"):
+        assert_same_trees(ml.kl_div(lazy(x), t), ml.kl_div(x, t, space="logits"), 0)

@@ -303,16 +303,11 @@ def test_vmap_over_nothing(back_end, shape):
     assert ours == results(lambda h: ml.cross_entropy(h @ weight.T, targets))
 
 
-@pytest.mark.no_kernel
-def test_vmap_over_a_quantized_head_names_the_cause(back_end):
+def test_vmap_over_a_quantized_head(back_end):
     head, hidden = PROJECTIONS["affine linear"](), normal((*TOKENS, WIDTH))
-
-    def loss(hidden):
-        return ml.linear_cross_entropy(hidden, head, TARGETS[0]).sum()
-
-    for function in (loss, mx.grad(loss)):
-        with pytest.raises(ValueError, match=r"\[linear_cross_entropy\] mx.vmap .* quantized head"):
-            mx.vmap(function)(hidden)
+    step = mx.value_and_grad(lambda h: ml.linear_cross_entropy(h, head, TARGETS[0]).sum())
+    want = [mx.stack(each) for each in zip(*map(step, hidden), strict=True)]
+    assert_same_trees(mx.vmap(step)(hidden), want, 1e-5)
 
 
 @pytest.mark.no_kernel

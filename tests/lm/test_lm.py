@@ -29,10 +29,15 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 BATCH = labels((3, 9), VOCABULARY)
 LENGTHS = mx.array([[0, 9], [3, 6], [0, 2]])
 STEPS = mx.arange(1, 9)
-COUNTED = (LENGTHS[:, :1] <= STEPS) & (LENGTHS[:, 1:] >= STEPS)
+COUNTED = (LENGTHS[:, :1] <= STEPS) & (LENGTHS[:, 1:] > STEPS)
 # A compiled function may not capture an array that is still to be computed from its own input.
 mx.eval(COUNTED)
 CHUNKS = {"chunk_size": 8}
+
+
+def default_loss(model, batch, lengths):
+    """mlx-lm's, which would count each row's first padding token too."""
+    return trainer.default_loss(model, batch, lengths - mx.array([0, 1]))
 
 
 def step(model, loss, compiled=False):
@@ -44,8 +49,8 @@ def step(model, loss, compiled=False):
     return result
 
 
-def assert_same_step(model, ours, stock=trainer.default_loss, kernels=None, compiled=False):
-    """Of the 24 tokens, 14 count. A compiled loss cannot see that, and takes a third chunk."""
+def assert_same_step(model, ours, stock=default_loss, kernels=None, compiled=False):
+    """Of the 24 tokens, 12 count. A compiled loss cannot see that, and takes a third chunk."""
     kernels = kernels or 2 + compiled
     want = step(model, stock)
     _core.take_kernel_counts()
@@ -89,7 +94,7 @@ def test_adapted_heads(back_end, name, dora, made):
 def test_a_bfloat16_model(back_end):
     model = build("gemma2")
     model.set_dtype(mx.bfloat16)
-    got, want = (f(model, BATCH, LENGTHS) for f in (lm.make_loss(model), trainer.default_loss))
+    got, want = (f(model, BATCH, LENGTHS) for f in (lm.make_loss(model), default_loss))
     assert got[0].item() == pytest.approx(want[0].item(), rel=2**-7)
 
 
@@ -143,7 +148,7 @@ def test_a_model_may_return_an_object(back_end):
     model = Odd(lambda m, h: SimpleNamespace(logits=m.head(h)))
 
     def stock(model, *batch):
-        return trainer.default_loss(lambda tokens: model(tokens).logits, *batch)
+        return default_loss(lambda tokens: model(tokens).logits, *batch)
 
     assert_same_step(model, lm.make_loss(model, **CHUNKS), stock)
 
@@ -225,7 +230,7 @@ def test_a_cache_is_passed_on(back_end):
 
 def test_batches_bound_the_tokens_that_count(back_end):
     random, model = np.random.default_rng(0), build("llama")
-    rows = [(random.integers(0, VOCABULARY, 32).tolist(), 32 - i // 2) for i in range(64)]
+    rows = [(random.integers(0, VOCABULARY, 32).tolist(), 31 - min(i // 2, 30)) for i in range(64)]
     loss, bounds = lm.make_loss(model), set()
     options = {"batch_size": 2, "max_seq_length": 64, "seed": 1}
     compiled = mx.compile(lambda *batch: loss(model, *batch))
@@ -235,25 +240,15 @@ def test_batches_bound_the_tokens_that_count(back_end):
         value, count = compiled(*batch)
         (slots,) = (len(x) for x in matmul_results(value) if x.shape[-1] == VOCABULARY)
         assert count <= slots <= max(2 * count.item(), 8)
-        assert_same_trees((value, count), trainer.default_loss(model, *plain), 1e-5)
+        assert_same_trees((value, count), default_loss(model, *plain), 1e-5)
         bounds.add(slots)
     assert bounds == {8, 16, 32, 64}
 
 
-def test_the_first_padding_token(back_end, monkeypatch):
+def test_padding_counts_only_on_request(back_end):
     model = build("llama")
-
-    def count(**options):
-        return lm.make_loss(model, **options)(model, BATCH, LENGTHS)[1].item()
-
-    assert (count(), count(train_on_pad=True), count(train_on_pad=False)) == (14, 14, 12)
-    stock = trainer.default_loss
-
-    def mended(model, batch, lengths):
-        return stock(model, batch, lengths - mx.array([0, 1]))
-
-    monkeypatch.setattr(trainer, "default_loss", mended)
-    assert_same_step(model, lm.make_loss(model, **CHUNKS), mended)
+    assert lm.make_loss(model)(model, labels((1, 12), VOCABULARY), mx.array([[6, 9]]))[1] == 3
+    assert_same_step(model, lm.make_loss(model, train_on_pad=True, **CHUNKS), trainer.default_loss)
 
 
 @pytest.mark.no_kernel
@@ -305,17 +300,15 @@ def test_divergences_and_padded_heads(back_end, divergence, widths, classes):
     assert_same_step(model, loss, stock, kernels=6, compiled=True)
 
 
-@pytest.mark.parametrize("is_training_at_first", [True, False])
-def test_a_teacher_with_dropout_on_gets_one_warning(is_training_at_first):
-    model, layers = build("llama"), (nn.Embedding(96, 8), nn.Dropout(0.3), nn.Linear(8, 96))
-    teacher = nn.Sequential(*layers).train(is_training_at_first)
-    with pytest.warns(match=r"training mode.*teacher\.eval\(\)") as caught:
-        loss = lm.make_loss(model, teacher=teacher)
-        teacher.train()
-        for _ in range(2):
-            loss(model, BATCH, LENGTHS)
-    assert [warning.filename for warning in caught] == [__file__]
-    lm.make_loss(model, teacher=teacher.eval())(model, BATCH, LENGTHS)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_teacher_runs_in_evaluation_mode_and_is_left_alone(back_end, compiled):
+    layers = nn.Embedding(96, 8), nn.Dropout(0.3), nn.BatchNorm(8), nn.Linear(8, 96)
+    model, teacher = build("llama"), nn.Sequential(*layers)
+    mx.eval(teacher.parameters())
+    got = step(model, lm.make_loss(model, teacher=teacher), compiled)
+    assert all(module.training for module in teacher.modules())
+    assert not layers[2].running_mean.any()
+    assert_same_trees(got, step(model, lm.make_loss(model, teacher=teacher.eval()), compiled), 0)
 
 
 @pytest.mark.parametrize("masked", [False, True])
@@ -326,7 +319,7 @@ def test_token_stats(back_end, has_head, masked):
     scorer = lm.make_token_stats(model, temperature=0.5, **CHUNKS)
 
     def ours(model, tokens):
-        return scorer(model, tokens, mask, max_counted=14 if masked else None)
+        return scorer(model, tokens, mask, max_counted=12 if masked else None)
 
     def stock(model, tokens):
         targets = mx.where(COUNTED | (not masked), tokens[:, 1:], -1)
@@ -389,4 +382,4 @@ def test_bad_calls(monkeypatch):
         loss(model, normal((3, 9)), LENGTHS)
     monkeypatch.setitem(sys.modules, "mlx_lm.tuner.trainer", None)
     with pytest.raises(ImportError, match="pip install mlx-lm"):
-        lm.make_loss(model)
+        next(lm.iterate_batches([]))

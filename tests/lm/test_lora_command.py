@@ -88,14 +88,17 @@ def assert_same_adapters(got, want):
 )
 def test_it_follows_stock_mlx_lm(command, folder, tmp_path, flags):
     flags = f"{FLAGS} --test --steps-per-report 1 {flags}"
-    ours, theirs = command("ours", flags), command("theirs", flags, is_stock=True)
+    ours, theirs = (
+        command("ours", f"{flags} --train-on-pad"),
+        command("theirs", flags, is_stock=True),
+    )
     assert len(ours.training) == 4
     assert ours.training + ours.validation == pytest.approx(
         theirs.training + theirs.validation, 1e-5
     )
     assert ours.test == theirs.test != []
     assert_same_adapters(ours.adapters, theirs.adapters)
-    assert command("ours", "--test").test == ours.test
+    assert command("ours", "--test --train-on-pad").test == ours.test
     model, _ = mlx_lm.load(str(folder / "student"), adapter_path=str(tmp_path / "ours"))
     name, adapter = next(item for item in ours.adapters.items() if "q_proj.lora_b" in item[0])
     assert mx.array_equal(model.layers[1].self_attn.q_proj.lora_b, adapter), name
@@ -111,7 +114,10 @@ def test_masked_prompts_are_skipped_with_no_flag(command, tmp_path, monkeypatch)
         MatmulRunner, "forward", lambda m, h: multiplied.append(len(h)) or forward(m, h)
     )
     flags = f"{FLAGS} --mask-prompt --steps-per-report 1 --data {tmp_path}"
-    ours, theirs = command("ours", flags), command("theirs", flags, is_stock=True)
+    ours, theirs = (
+        command("ours", f"{flags} --train-on-pad"),
+        command("theirs", flags, is_stock=True),
+    )
     assert ours.training + ours.validation == pytest.approx(
         theirs.training + theirs.validation, 1e-5
     )
@@ -128,7 +134,7 @@ def test_options_shape_the_training_but_not_the_validation(command, folder, tmp_
     by_file = command("file", f"{FLAGS} --config {tmp_path / 'config.yaml'}")
     assert by_flags.validation[0] == pytest.approx(plain.validation[0], 1e-5)
     assert by_file.training == by_flags.training != pytest.approx(plain.training, 0.1)
-    assert command("pad", f"{FLAGS} --no-train-on-pad").validation[0] != plain.validation[0]
+    assert command("pad", f"{FLAGS} --train-on-pad").validation[0] != plain.validation[0]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +161,7 @@ def test_a_config_for_stock_mlx_lm_runs_and_unread_keys_are_named(command, tmp_p
     (tmp_path / "config.yaml").write_text(json.dumps(config))
     output = command("ours", f"{FLAGS} --config {tmp_path / 'config.yaml'}").output
     assert re.findall(r"Nothing reads the config key '(\w+)'", output) == ["z_los", "temperature"]
-    assert "Loss: label_smoothing=0.1, z_loss=0.0, train_on_pad=True, token_mean=False\n" in output
+    assert "Loss: label_smoothing=0.1, z_loss=0.0, train_on_pad=False, token_mean=False\n" in output
 
 
 def write_examples(folder, lengths):
@@ -225,8 +231,8 @@ def test_token_mean_on_two_ranks_that_share_a_cache(command, folder, tmp_path):
 def test_two_ranks_follow_stock_mlx_lm(folder, tmp_path):
     names = ("mlx_losses", "mlx_lm")
     script = ["import runpy, sys"]
-    for name in names:
-        script.append(f"sys.argv[1:] = {['lora', *arguments(folder, tmp_path / name, FLAGS)]}")
+    for name, flags in zip(names, [f"{FLAGS} --train-on-pad", FLAGS], strict=True):
+        script.append(f"sys.argv[1:] = {['lora', *arguments(folder, tmp_path / name, flags)]}")
         script.append(f"try: runpy.run_module({name!r}, run_name='__main__')")
         script.append("except SystemExit as end: assert not end.code, end.code")
     script.append("import mlx.core as mx; print('ranks:', mx.distributed.init().size())")

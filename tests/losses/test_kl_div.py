@@ -303,3 +303,23 @@ def test_flat_array_of_more_than_2_26_elements(back_end):
     total = want.loss.sum() * (size // period) + want.loss[: size % period].sum()
     assert loss_error(ml.kl_div(inputs, targets, space="probs"), np.array(total), SLACK) <= 1
     back_end.assert_ran(loss_only=2)
+
+
+@pytest.mark.parametrize("low", [-30, -1e4, -1e9, -3e38])
+@pytest.mark.parametrize("classes", [3, 3001, 2**19 + 9])
+@pytest.mark.parametrize("space, temperature", [("logits", 1), ("logits", 3), ("log_probs", 1)])
+@on_every_back_end
+def test_the_teachers_gradient_under_a_large_finite_mask(
+    back_end, space, temperature, classes, low
+):
+    """The student masks, by adding `low`, the two classes that hold the teacher's probability."""
+    student, teacher = np.zeros((1, classes), np.float32), np.full((1, classes), -900, np.float32)
+    student[0, :2] = np.float32([0.25, 1.5]) + np.float32(low)
+    teacher[0, :2] = 0.4, 0
+    p = 1 / (1 + np.exp(-0.4 / temperature))
+    gap = (0.4 - (float(student[0, 0]) - float(student[0, 1]))) / temperature
+    want = np.zeros((1, classes))
+    want[0, :2] = np.array([1, -1]) * p * (1 - p) * gap / temperature
+    options = {"space": space, "target_space": "logits", "temperature": temperature}
+    got = mx.grad(lambda t: ml.kl_div(mx.array(student), t, **options).sum())(mx.array(teacher))
+    assert field_error(got, want) <= 1

@@ -14,7 +14,7 @@ from mlx_losses._accuracy import field_error, to_numpy
 from support import oracle
 from support.against_oracle import check_token_stats
 from support.arrays import AWKWARD_CLASSES, FLOATS, LAYOUTS, labels, laid_out, normal
-from support.back_ends import on_every_back_end, on_the_cpu
+from support.back_ends import on_devices_and_references, on_every_back_end, on_the_cpu
 from support.skips import needs_float64_exp
 from support.trees import assert_same_trees
 
@@ -99,13 +99,29 @@ def test_rows_without_a_softmax_or_a_target(back_end):
     logits[:2, 7] = mx.nan
     logits[2] = -mx.inf
     fields, _ = check_token_stats(back_end, logits, mx.array([-1, 3, 3, 40]))
-    assert [field[0].item() for field in fields] == [0, 0, 0, -1]
+    assert [field[0].item() for field in fields] == [0, 0, 0, -(2**31)]
     assert mx.isnan(fields[0]).tolist() == [False, True, True, True]
-    assert fields[3].tolist() == [-1, -1, -1, logits[3].argmax().item()]
+    assert fields[3].tolist() == [-(2**31), -1, -1, logits[3].argmax().item()]
 
 
 def test_ignore_index(back_end):
-    assert ml.token_stats(mx.eye(3), [0, 1, 2], ignore_index=1).prediction.tolist() == [0, -1, 2]
+    assert ml.token_stats(mx.eye(3), [0, 1, 2], ignore_index=1).prediction.tolist() == [
+        0,
+        -(2**31),
+        2,
+    ]
+
+
+@pytest.mark.parametrize("ignored", [-1, -100, 2])
+@pytest.mark.parametrize("through", [lambda logits: logits, ml.lazy], ids=["whole", "lazy"])
+@on_devices_and_references
+def test_an_ignored_row_is_never_correct(back_end, through, ignored):
+    def hits(targets):
+        logits = through(mx.eye(3) @ mx.eye(3))
+        return ml.token_stats(logits, targets, ignore_index=2).prediction == targets
+
+    for function in (hits, mx.compile(hits)):
+        assert function(mx.array([0, 0, ignored])).tolist() == [True, False, False]
 
 
 def test_accuracy_beside_the_loss_takes_one_kernel(back_end):

@@ -9,7 +9,7 @@ from mlx_losses._accuracy import field_error, loss_error
 
 from support import oracle
 from support.against_oracle import check_top_k_kl_div
-from support.arrays import FLOATS, LAYOUTS, labels, laid_out, normal, top_k
+from support.arrays import FLOATS, LAYOUTS, labels, laid_out, log_softmax, normal, top_k
 from support.back_ends import on_devices_and_references, on_every_back_end, on_the_cpu
 from support.skips import needs_float64_exp
 from support.trees import assert_same_trees
@@ -69,7 +69,7 @@ def test_random_cases(
     is_padding = (labels(indices.shape, 4, seed) == 0) & (mx.arange(indices.shape[-1]) > 1)
     indices, log_probs = mx.where(is_padding, -3, indices), mx.where(is_padding, mx.nan, log_probs)
     arrays = logits, indices.astype(index_type), log_probs.astype(dtypes[1])
-    options = {"tail": tail, "temperature": temperature}
+    options = {"tail": tail, "temperature": temperature, "teacher_temperature": temperature}
     check_top_k_kl_div(back_end, *(laid_out(x, layout) for x in arrays), **options)
 
 
@@ -189,7 +189,8 @@ def test_a_models_own_cap(back_end, tail):
     def results(through):
         def loss(h):
             logits = 4 * mx.tanh((h @ weight.T + bias) / 4)
-            return ml.top_k_kl_div(through(logits), *entries, "sum", tail=tail, temperature=2)
+            heat = {"temperature": 2, "teacher_temperature": 2}
+            return ml.top_k_kl_div(through(logits), *entries, "sum", tail=tail, **heat)
 
         return mx.value_and_grad(loss)(hidden)
 
@@ -232,3 +233,28 @@ def test_a_split_row_with_an_empty_tail(back_end):
     loss, grad = step(logits, mx.array([[3, 2**19 + 4]]), mx.log(mx.array([[0.5, 0.5]])))
     assert loss.item() == pytest.approx(0.120114507, rel=1e-5)
     assert abs(grad).sum().item() == pytest.approx(0.462117157, rel=1e-5)
+
+
+@pytest.mark.parametrize("taken_at, temperature", [(1, 2), (2, 1), (2, 2), (4, 0.7)])
+@on_every_back_end
+def test_renormalizing_tempers_both_sides(back_end, taken_at, temperature):
+    logits, (indices, log_probs) = normal((5, 70)), top_k((5, 70), 9)
+    options = {"tail": "renormalize", "temperature": temperature, "teacher_temperature": taken_at}
+    check_top_k_kl_div(back_end, logits, indices, log_probs, **options)
+    own = mx.take_along_axis(log_softmax(logits / taken_at), indices, -1)
+    assert ml.top_k_kl_div(logits, indices, own, **options).max() < 2e-6
+
+
+@pytest.mark.parametrize(
+    "options, phrase",
+    [
+        ({"temperature": 2}, "needs teacher_temperature"),
+        ({"temperature": 2, "tail": "renormalize"}, "needs teacher_temperature"),
+        ({"temperature": 2, "teacher_temperature": 1}, "'bucket' cannot convert"),
+        ({"teacher_temperature": 2}, "'bucket' cannot convert"),
+        ({"teacher_temperature": 0}, "teacher_temperature must be positive"),
+    ],
+)
+def test_one_side_is_never_tempered_alone(options, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        ml.top_k_kl_div(normal((5, 70)), *top_k((5, 70), 9), **options)

@@ -22,6 +22,7 @@ def log_probs(seed, dtype=mx.float32):
 
 
 def case(name, **options):
+    options |= {"divisor": 48} if options.get("loss_type") == "dr_grpo" else {}
     shown = [f"{k}" if isinstance(v, mx.array) else f"{k}={v}" for k, v in options.items()]
     return pytest.param(name, options, id=" ".join([name, *shown]))
 
@@ -109,7 +110,7 @@ def test_compiled_with_fusion(name, options):
     check(name, x, *operands(name), take_step=compiled_step, **options)
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
+@pytest.mark.parametrize("loss_type", ["grpo", "dapo"])
 def test_shapeless_compile_keeps_no_size(loss_type):
     def loss(x, rewards, mask):
         advantages = objectives.group_advantages(rewards).max(0)
@@ -153,8 +154,14 @@ def test_masked_entries_may_hold_anything(name, options, rubbish):
 @every_objective
 def test_a_row_with_no_counted_token(name, options, row):
     mask = MASK & (mx.arange(6) != row)[:, None]
-    if name == "orpo":  # Its mean is 0, for which the formula has only a limit.
+    if name in ("orpo", "simpo"):
         loss, grad = step(name, log_probs(0), mask, **options)
+        others = mx.array([0, 2, 3, 5])
+        want, want_grad = check(name, log_probs(0)[others], mask[others], **options)
+        assert_close(loss, want)
+        assert_close(grad, mx.zeros_like(grad).at[others].add(want_grad))
+        assert getattr(objectives, name)(log_probs(0), mask, reduction="none")[1] == 0
+        assert not any(x.any() for x in step(name, log_probs(0), mask & False))
     else:
         loss, grad = check(name, log_probs(0), *operands(name, mask), **options)
     assert mx.isfinite(loss) and mx.isfinite(grad).all() and not grad[row].any()
@@ -163,9 +170,8 @@ def test_a_row_with_no_counted_token(name, options, row):
 @pytest.mark.parametrize("divisor", [None, mx.array(0)], ids=str)
 @pytest.mark.parametrize("name, options", POLICIES)
 def test_a_batch_with_no_counted_token(name, options, divisor):
-    loss, grad = step(
-        name, log_probs(0), ADVANTAGES * math.nan, MASK & False, divisor=divisor, **options
-    )
+    options = options if divisor is None else options | {"divisor": divisor}
+    loss, grad = step(name, log_probs(0), ADVANTAGES * math.nan, MASK & False, **options)
     assert loss == 0 and not grad.any()
 
 
@@ -245,11 +251,11 @@ def test_only_log_probs_get_a_gradient():
 @pytest.mark.parametrize("name, options", POLICIES)
 def test_accumulating_with_a_divisor_equals_one_large_batch(name, options, as_divisor):
     arrays = log_probs(0), ADVANTAGES, MASK
-    count = {"grpo": 6, "dr_grpo": 30}.get(options.get("loss_type"), int(MASK.sum()))
+    count = {"grpo": 6, "dr_grpo": 48}.get(options.get("loss_type"), int(MASK.sum()))
 
     def part(rows):
         own = {k: v[rows] if isinstance(v, mx.array) else v for k, v in options.items()}
-        return step(name, *(a[rows] for a in arrays), divisor=as_divisor(count), **own)
+        return step(name, *(a[rows] for a in arrays), **own | {"divisor": as_divisor(count)})
 
     losses, grads = zip(part(slice(2)), part(slice(2, 6)), strict=True)
     want, want_grad = step(name, *arrays, **options)
@@ -272,6 +278,45 @@ def test_group_advantages(dtype):
 def test_equal_rewards_have_no_advantage(size):
     rewards = mx.array([[0.1], [1000.1], [0.0]]) * mx.ones(size)
     assert objectives.group_advantages(rewards).tolist() == [[0] * size] * 3
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+def test_a_missing_reward_stays_out_of_its_group(wrap):
+    nan = math.nan
+    rewards = mx.array([[0.9, nan, -0.4, 0.2], [nan] * 4, [nan, 3, nan, nan]])
+    got = wrap(objectives.group_advantages)(rewards)
+    np.testing.assert_allclose(got, [[1.0245, 0, -0.9733, -0.0512], [0] * 4, [0] * 4], atol=1e-4)
+    centred = wrap(partial(objectives.group_advantages, scale=False))(rewards)
+    np.testing.assert_allclose(centred[0], [2 / 3, 0, -19 / 30, -1 / 30], atol=1e-6)
+
+
+@pytest.mark.parametrize("low", [-1e30, -math.inf])
+def test_a_reward_that_dwarfs_the_others(low):
+    assert_close(
+        objectives.group_advantages(mx.array([[1, low, 0, 2]])), mx.array([[1, -3, 1, 1]]) / 2
+    )
+
+
+@pytest.mark.parametrize("take_step", [step, compiled_step])
+@pytest.mark.parametrize("rows", [[0], [3], [0, 3]], ids=["chosen", "rejected", "both"])
+@every_objective
+def test_minus_infinity_is_a_very_low_log_probability(name, options, rows, take_step):
+    arrays = [log_probs(0), *operands(name), *options.values()]
+    places = [
+        i for i, x in enumerate(arrays) if getattr(x, "shape", ()) == MASK.shape and x is not MASK
+    ]
+
+    def results(low, chosen):
+        own = list(arrays)
+        for place in chosen:
+            own[place] = mx.array(own[place])
+            own[place][mx.array(rows), -1] = low
+        count = len(own) - len(options)
+        return take_step(name, *own[:count], **dict(zip(options, own[count:], strict=True)))
+
+    for chosen in [*([place] for place in places), places]:
+        got, want = results(-math.inf, chosen), results(-1e30, chosen)
+        assert all(map(mx.array_equal, got, want)), chosen
 
 
 X = log_probs(0)
@@ -300,6 +345,7 @@ X = log_probs(0)
         ("grpo", [X, ADVANTAGES, MASK], {"old_log_probs": X[:1]}, "old_log_probs must have"),
         ("grpo", [X, ADVANTAGES, MASK], {"reference_log_probs": X.T}, "reference_log_probs must"),
         ("grpo", [X, ADVANTAGES, MASK], {"loss_type": "cispo"}, "needs epsilon_high"),
+        ("grpo", [X, ADVANTAGES, MASK], {"loss_type": "dr_grpo"}, "needs divisor"),
         ("grpo", [X, ADVANTAGES, MASK], {"epsilon": -0.2}, "epsilon must be"),
         ("grpo", [X, ADVANTAGES, MASK], {"importance_sampling_level": "row"}, "must be one of"),
         ("grpo", [X, ADVANTAGES, MASK], {"divisor": 0}, "divisor must be positive"),

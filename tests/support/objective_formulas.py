@@ -53,6 +53,7 @@ def grpo(
     epsilon_high=None,
     loss_type="dapo",
     importance_sampling_level="token",
+    divisor=None,
 ):
     high, a = epsilon if epsilon_high is None else epsilon_high, advantages[:, None]
     log_ratio = log_probs - (log_probs.real if old_log_probs is None else old_log_probs)
@@ -67,7 +68,7 @@ def grpo(
         losses = losses + beta * (np.exp(d) - d - 1) * np.exp(log_ratio)
     if loss_type == "grpo":
         return means(losses, mask).mean()
-    return sums(losses, mask).sum() / (mask.size if loss_type == "dr_grpo" else mask.sum())
+    return sums(losses, mask).sum() / (divisor or mask.sum())
 
 
 def gradient(formula, x):

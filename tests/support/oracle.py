@@ -90,7 +90,11 @@ def token_stats(logits, labels, cotangents, **scaling):
     lse = _logsumexp(z, log_q)
     log_prob = np.where(past_the_end, np.nan, _weigh(one_hot, log_q).sum(-1))
     fields = [np.where(ignored, 0, x) for x in (log_prob, -_weigh(q, log_q).sum(-1), lse)]
-    return Answer([*fields, np.where(ignored | np.isnan(lse), -1, logits.argmax(-1))], grad)
+    return Answer([*fields, _prediction(logits.argmax(-1), np.isnan(lse), labels)], grad)
+
+
+def _prediction(best, is_nan, labels):
+    return np.where(labels < 0, -(2**31), np.where(is_nan, -1, best))
 
 
 def _logs(x, space, temperature, eps=0):
@@ -156,12 +160,15 @@ def compare(logits, reference, labels):
     }
     fields = {name: np.where(labels < 0, 0, x) for name, x in fields.items()}
     for name, logs in [("prediction", log_q), ("reference_prediction", log_p)]:
-        fields[name] = np.where((labels < 0) | np.isnan(logs).any(-1), -1, logs.argmax(-1))
+        fields[name] = _prediction(logs.argmax(-1), np.isnan(logs).any(-1), labels)
     return fields
 
 
 @np.errstate(all="ignore")
-def top_k_kl_div(logits, indices, log_probs, cotangent, tail="bucket", temperature=1.0):
+def top_k_kl_div(
+    logits, indices, log_probs, cotangent, tail="bucket", temperature=1.0, teacher_temperature=1.0
+):
+    log_probs = log_probs * (teacher_temperature / temperature)
     loss, grad = np.zeros(cotangent.shape), np.zeros(logits.shape)
     for row in np.ndindex(cotangent.shape):
         listed, log_p = indices[row][indices[row] >= 0], log_probs[row][indices[row] >= 0]

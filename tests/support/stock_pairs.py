@@ -100,7 +100,9 @@ def _top_k_kl_div(through):
     indices, log_probs = top_k((ROWS, CLASSES), 3, scale=1)
 
     def ours(h, w):
-        return ml.top_k_kl_div(through(h @ w.T), indices, log_probs, temperature=2)
+        return ml.top_k_kl_div(
+            through(h @ w.T), indices, log_probs, temperature=2, teacher_temperature=2
+        )
 
     def stock(h, w):
         one_hots = indices[..., None] == mx.arange(CLASSES)

@@ -31,7 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--train-on-pad",
         action=argparse.BooleanOptionalAction,
-        help="Count each row's first padding token. Default: as mlx-lm does.",
+        help="Count each row's first padding token. mlx-lm does, and by default this does not.",
     )
     add(
         "--token-mean",
