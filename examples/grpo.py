@@ -5,9 +5,9 @@ import itertools
 import random
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import adapters
 import mlx.core as mx
 import training
 from mlx_lm.models.cache import make_prompt_cache
@@ -16,13 +16,27 @@ from tqdm import tqdm
 
 from mlx_losses import lm, objectives
 
+# These are no public names: they are what the `lora` command loads, pads and saves with.
+from mlx_losses._arguments.call import Call
+from mlx_losses._lm.examples import Example
+from mlx_losses._lm.model_folder import ModelFolder
+from mlx_losses._training import adapters, checkpoint
+from mlx_losses._training.batches import pad
+from mlx_losses._training.output import METRICS, Output
+
 HELD_OUT = 0.1
-LONGEST_REPLY = 12  # In tokens.
+LONGEST_REPLY, LONGEST = 12, 1024  # In tokens: a reply, and one with its prompt.
+LAYERS, LORA = 8, {"rank": 8, "scale": 20.0, "dropout": 0.0}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = adapters.make_parser(__doc__, "grpo")
+    parser = training.make_parser(__doc__, "grpo.png")
     add = parser.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a folder or a repo")
+    add("--steps", type=training.positive, default=20, help="(default: 20)")
+    add("--learning-rate", type=training.above_zero, default=1e-4, help="(default: 1e-4)")
+    add("--adapter-path", type=Path, default="grpo_adapters", help="(default: grpo_adapters)")
+    add("--overwrite", action="store_true", help="replace the adapters that are there")
     add("--prompts", type=training.positive, default=2, help="in each step (default: 2)")
     add("--group-size", type=training.positive, default=6, help="replies to each (default: 6)")
     add("--temperature", type=training.above_zero, default=0.9, help="(default: 0.9)")
@@ -51,20 +65,51 @@ def sample(
     return replies
 
 
+def prompt_tokens(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.has_chat_template:
+        return list(tokenizer.encode(prompt))
+    message = {"role": "user", "content": prompt}
+    return list(tokenizer.apply_chat_template([message], add_generation_prompt=True))
+
+
 def main() -> None:
-    arguments = parse_arguments()
-    mx.random.seed(arguments.seed)
-    seen, held_out = adapters.hold_out(QUESTIONS, HELD_OUT, random.Random(arguments.seed))
-    model, tokenizer = adapters.load_with_adapters(arguments.model)
+    arguments, call = parse_arguments(), Call("grpo")
+    source = ModelFolder(call, "--model", arguments.model)
+    output = Output(call, "--adapter-path", arguments.adapter_path, adapters.PATTERNS)
+    try:
+        output.check({str(source): source.files}, arguments.overwrite)
+        model, tokenizer = source.load(), source.tokenizer
+        if mx.default_device() == mx.cpu:  # Its half-precision matmuls are tens of times slower.
+            model.set_dtype(mx.float32)
+        layers = min(LAYERS, len(model.layers))
+        mx.random.seed(arguments.seed)
+        adapters.add(call, model, "lora", layers, LORA)
+        config = {"fine_tune_type": "lora", "num_layers": layers, "lora_parameters": LORA}
+        with output.opened(needed_bytes=0):
+            panels = train(arguments, model, tokenizer)
+            earlier = output.held(adapters.NUMBERED, checkpoint.NAME, METRICS)
+            output.save(lambda folder: adapters.write(folder, model, config), earlier)
+    except ValueError as error:
+        raise SystemExit(str(error)) if call.made(error) else error from None
+    print(f"Saved the adapters in {output.path}")
+    training.save_panels(arguments.plot, panels)
+
+
+def train(arguments: argparse.Namespace, model: Any, tokenizer: Any) -> dict[str, dict[int, float]]:
+    """Trains the model, and returns its rewards by step."""
+    questions = random.Random(arguments.seed).sample(QUESTIONS, len(QUESTIONS))
+    count = max(round(HELD_OUT * len(questions)), 1)
+    held_out, seen = questions[:count], questions[count:]
     # The gradient is only right for the distribution that the replies were drawn from.
     stats = lm.make_token_stats(model, temperature=arguments.temperature)
 
-    def ask(question: Question) -> tuple[list[adapters.Exchange], list[float]]:
+    def ask(question: Question) -> tuple[list[Example], list[float]]:
         """Returns a group of replies, and their rewards."""
-        prompt, ends = adapters.prompt_tokens(tokenizer, question.prompt), tokenizer.eos_token_ids
+        prompt, ends = prompt_tokens(tokenizer, question.prompt), tokenizer.eos_token_ids
         replies = sample(model, prompt, arguments.group_size, arguments.temperature, ends)
         texts = [tokenizer.decode([t for t in reply if t not in ends]) for reply in replies]
-        return [(prompt, reply) for reply in replies], list(map(question.reward, texts))
+        examples = [Example.of(prompt + reply, len(prompt), LONGEST) for reply in replies]
+        return examples, list(map(question.reward, texts))
 
     def held_out_reward() -> float:
         questions = tqdm(held_out, "held out", unit="prompt")
@@ -81,17 +126,18 @@ def main() -> None:
             groups = [ask(next(questions)) for _ in range(arguments.prompts)]
             rewards = mx.array([rewards for _, rewards in groups])
             mean_rewards[step] = float(rewards.mean())
-            tokens, mask = adapters.pad([exchange for group, _ in groups for exchange in group])
+            examples = [example for group, _ in groups for example in group]
+            tokens, lengths = pad(examples, max(len(example.tokens) for example in examples))
+            places = mx.arange(tokens.shape[1])
+            mask = (lengths[:, :1] <= places) & (places < lengths[:, 1:])
             yield tokens, mask, objectives.group_advantages(rewards).flatten()
 
     before = held_out_reward()
     training.train("GRPO", model, loss, batches(), arguments.steps, arguments.learning_rate)
-    adapters.save(model, arguments.adapter_path)
     after = held_out_reward()
     print(f"held-out reward before: {before:.3f}")
     print(f"held-out reward after: {after:.3f}")
-    panels = {"reward": mean_rewards, "held-out reward": {0: before, arguments.steps: after}}
-    training.save_panels(arguments.plot, panels)
+    return {"reward": mean_rewards, "held-out reward": {0: before, arguments.steps: after}}
 
 
 if __name__ == "__main__":

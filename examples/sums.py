@@ -1,6 +1,5 @@
-"""The built-in task of the DPO and GRPO examples: add two digits, and say nothing else."""
+"""The built-in task of the GRPO example: add two digits, and say nothing else."""
 
-import random
 import re
 from dataclasses import dataclass
 
@@ -23,10 +22,6 @@ class Question:
         if reply.strip() == str(self.answer):
             return 1.0
         return 0.5 if re.findall(r"\d+", reply)[-1:] == [str(self.answer)] else 0.0
-
-    def wordy_reply(self, draw: random.Random) -> str:
-        starts = [f"{self.first} + {self.second} =", "The answer is", "That makes"]
-        return f"{draw.choice(starts)} {self.answer}"
 
 
 QUESTIONS = [Question(first, second) for first in range(10) for second in range(10)]

@@ -1,10 +1,18 @@
-"""`python -m mlx_losses COMMAND`."""
+"""`mlx_losses COMMAND`, or `python -m mlx_losses COMMAND`."""
 
 import argparse
+import importlib
 import sys
 from pathlib import Path
 
 from . import __version__
+
+# These have parsers of their own.
+_TRAINING = {
+    "lora": "fine-tune a model, with the flags of mlx_lm.lora",
+    "dpo": "train a model on pairs of a chosen and a rejected answer",
+    "dwq": "improve a quantized model, with the flags of mlx_lm.dwq",
+}
 
 
 def _add_kld_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +29,7 @@ def _add_kld_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m mlx_losses")
+    parser = argparse.ArgumentParser(prog="mlx_losses")
     parser.add_argument("--version", action="version", version=f"mlx-losses {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     about = "time and peak memory beside a copy of the logits, stock MLX and other libraries"
@@ -33,19 +41,32 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help=about, description=about)
     about = "how far each model is from a reference model, by exact KL divergence"
     _add_kld_flags(commands.add_parser("kld", help=about, description=about))
-    commands.add_parser("lora", help="mlx_lm.lora, without holding all the logits")
-    commands.add_parser("dwq", help="mlx_lm.dwq, without holding all the logits")
+    for name, about in _TRAINING.items():
+        commands.add_parser(name, help=about)
     about = "build the extension again for the MLX that is installed, and check it"
     commands.add_parser("rebuild", help=about, description=about)
     return parser
 
 
-def _main() -> int:
-    # Each command is imported when it runs, since all but `rebuild` need a working extension.
-    if sys.argv[1:2] in (["lora"], ["dwq"]):  # Their flags are mlx-lm's.
-        from ._commands import dwq, lora
+def main() -> int:
+    """Runs a command. An error that it has made for the user ends it with that one line."""
+    prefix = f"[{''.join(sys.argv[1:2])}] "
+    try:
+        return _run()
+    except KeyboardInterrupt:
+        print(f"{prefix}Interrupted.", file=sys.stderr)
+        return 130
+    except (ValueError, ImportError) as error:
+        if str(error).startswith(prefix):
+            raise SystemExit(str(error)) from None
+        raise
 
-        return (lora.main if sys.argv[1] == "lora" else dwq.main)(sys.argv[2:])
+
+def _run() -> int:
+    # Each command is imported when it runs, since all but `rebuild` need a working extension.
+    if sys.argv[1:] and sys.argv[1] in _TRAINING:
+        importlib.import_module(f"{__package__}._commands.{sys.argv[1]}").main(sys.argv[2:])
+        return 0
     parser = _parser()
     arguments = parser.parse_args()
     if arguments.command == "rebuild":
@@ -64,4 +85,4 @@ def _main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main())
+    sys.exit(main())

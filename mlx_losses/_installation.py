@@ -17,6 +17,7 @@ def is_needed() -> bool:
     `python -m` imports the package before its `__main__`, and shows "-m" as the program meanwhile.
     """
     is_command = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].endswith("mlx_losses")
+    is_command |= Path("".join(sys.argv[:1])).name == "mlx_losses"
     return not (is_command and sys.argv[1:2] in (["rebuild"], ["--version"]))
 
 

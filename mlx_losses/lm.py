@@ -84,7 +84,7 @@ def make_loss(
         logits = [of_model.read(call, model, inputs, hints, cache)]
         if teacher is not None:
             logits.append(of_teacher.read(call, in_evaluation_mode(teacher), inputs, hints))
-        return objective.mean(call, logits, mx.where(counted, targets, -1)), counted.sum()
+        return objective.means(call, logits, mx.where(counted, targets, -1))["loss"], counted.sum()
 
     return loss
 
@@ -99,7 +99,7 @@ def iterate_batches(*arguments: Any, **keywords: Any) -> Iterator[tuple[Any, ...
     call = Call("iterate_batches")
     stock = import_mlx_lm(call, "tuner.trainer").iterate_batches
     for batch, lengths in stock(*arguments, **keywords):
-        yield batch, lengths, None, bound_on_counted(call, batch, lengths)
+        yield batch, lengths, None, bound_on_counted(call, batch, lengths, counts_pad=True)
 
 
 def make_token_stats(

@@ -2,7 +2,8 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -97,3 +98,17 @@ class Call:
             valid = f"Use {-ndim} to {ndim - 1}." if ndim else "A scalar has no axis of classes."
             raise self.error(f"axis {index} is out of range for shape {shape}. {valid}")
         return index % ndim
+
+    @contextmanager
+    def explaining(self, problem: str) -> Iterator[None]:
+        """Turns whatever another library raises into one line, which starts with `problem`."""
+        try:
+            yield
+        except Exception as error:
+            if self.made(error):
+                raise
+            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+            raise self.error(f"{problem} ({cause[:300]})") from None
+
+    def made(self, error: BaseException) -> bool:
+        return str(error).startswith(f"[{self.function}] ")

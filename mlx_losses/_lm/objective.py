@@ -60,8 +60,11 @@ class Objective:
             classes,
         )
 
-    def mean(self, call: Call, logits: list[LogitsGraph], labels: mx.array) -> mx.array:
-        """Averages over the counted tokens. `logits` holds the student's, then any teacher's."""
+    def means(self, call: Call, logits: list[LogitsGraph], labels: mx.array) -> dict[str, mx.array]:
+        """Averages the loss over the counted tokens, and under its name any divergence in it.
+
+        `logits` holds the student's, then any teacher's.
+        """
         widths = [graph.shape[-1] for graph in logits]
         found = f"The model has {widths[0]} classes and the teacher {widths[-1]}"
         if self.classes is None and widths[0] != widths[-1]:
@@ -74,8 +77,9 @@ class Objective:
         dists = [Distribution(graph).fused() for graph in logits]
         steepness = dists[0].scaling.logit_scale * max(self.distill_weight * self.temperature, 1)
         values = [dist.values for dist in dists]
-        (losses,) = map_rows(call, self._row_loss(call, dists), values, labels, steepness=steepness)
-        return reduce(call, losses, None, "mean", labels)
+        rows = map_rows(call, self._row_loss(call, dists), values, labels, steepness=steepness)
+        means = (reduce(call, each, None, "mean", labels) for each in rows)
+        return dict(zip(("loss", self.divergence), means, strict=False))
 
     def _row_loss(self, call: Call, dists: list[Distribution]) -> RowLoss:
         hard = cross_entropy_rows(call, dists[0].scaling, self.label_smoothing, self.z_loss)
@@ -85,8 +89,11 @@ class Objective:
         weight, factor = self.distill_weight, self.distill_weight * self.temperature**2
 
         def mixed(logits: mx.array, teacher: mx.array, labels: mx.array) -> list[mx.array]:
-            distilled = factor * soft(self._trim(logits), self._trim(teacher), labels)
-            return [distilled if weight == 1 else distilled + (1 - weight) * hard(logits, labels)]
+            divergence = soft(self._trim(logits), self._trim(teacher), labels)
+            # A term without weight is left out, since it may be infinite.
+            terms = [factor * divergence] if weight else []
+            terms += [(1 - weight) * hard(logits, labels)] if weight < 1 else []
+            return [sum(terms[1:], terms[0]), mx.stop_gradient(divergence)]
 
         return mixed
 

@@ -4,25 +4,29 @@ import importlib
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-import mlx.core as mx
-
+from .. import _ranks
 from .._arguments.call import Call
 
 _Item = TypeVar("_Item")
 
 
-def import_mlx_lm(call: Call, module: str) -> Any:
+def import_extra(call: Call, module: str) -> Any:
     try:
-        return importlib.import_module(f"mlx_lm.{module}")
+        return importlib.import_module(module)
     except ModuleNotFoundError as error:
+        package = module.partition(".")[0].replace("_", "-")
         raise ImportError(
-            f"[{call.function}] This needs mlx-lm ({error}). Install mlx-losses with its `lm` "
-            "extra, or run: pip install mlx-lm"
+            f"[{call.function}] This needs {package} ({error}). Install mlx-losses with its `lm` "
+            f"extra, or run: pip install {package}"
         ) from error
+
+
+def import_mlx_lm(call: Call, module: str) -> Any:
+    return import_extra(call, f"mlx_lm.{module}")
 
 
 def progress(items: Iterable[_Item], title: str, count: int | None = None) -> Iterable[_Item]:
     """Shows a progress bar, on the first rank only."""
     from tqdm import tqdm
 
-    return tqdm(items, title, count, disable=mx.distributed.init().rank() != 0)
+    return tqdm(items, title, count, disable=not _ranks.is_first())

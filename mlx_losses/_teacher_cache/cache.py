@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +13,12 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
+from .. import _ranks
 from .._arguments.call import Call
-from .._lm.checkpoint import Checkpoint
+from .._files.writing import locked
+from .._lm.examples import now
+from .._lm.logits import new_kv_cache
+from .._lm.model_folder import ModelFolder
 from .._lm.package import progress
 from .._lm.vocabulary import Vocabulary
 from .folder import HEAD, VOCABULARY, Folder, Manifest
@@ -51,7 +56,7 @@ class _Place:
 class TeacherCache:
     """A cache in `path`, which need not exist yet. `teacher` fills it, and must be its model."""
 
-    def __init__(self, call: Call, path: Path, teacher: Checkpoint | None, flag: str) -> None:
+    def __init__(self, call: Call, path: Path, teacher: ModelFolder | None, flag: str) -> None:
         self._call, self._folder = call, Folder(call, path)
         self._teacher, self._flag = teacher, flag
         self._places: dict[bytes, _Place] = {}
@@ -59,21 +64,70 @@ class TeacherCache:
         if self._manifest is None and teacher is None:
             raise call.error(f"The cache {path} is empty. Pass {flag} to fill it.")
 
-    @property
+    @cached_property
     def model(self) -> str:
-        """The teacher's name."""
-        return self._teacher.name if self._teacher else cast(Manifest, self._manifest).model
+        """The teacher's name. It says so if the folder of that name now holds another model."""
+        if self._teacher:
+            return self._teacher.name
+        name = cast(Manifest, self._manifest).model
+        if (Path(name) / "config.json").is_file():
+            with suppress(ValueError):
+                if ModelFolder(self._call, self._flag, name).fingerprint == self.fingerprint:
+                    return name
+            _ranks.warn(self._call, f"{name} has changed since the cache {self.path} was made.")
+            return f"an earlier version of {name}"
+        return name
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def files(self) -> list[Path]:
+        return self._folder.files
+
+    @property
+    def fingerprint(self) -> str:
+        """That of the teacher."""
+        if self._teacher:
+            return self._teacher.fingerprint
+        return cast(Manifest, self._manifest).model_fingerprint
+
+    @property
+    def date(self) -> str | None:
+        """The date to give a chat template, so that it gives the tokens that are stored."""
+        return self._manifest.date if self._manifest else None
+
+    @property
+    def classes(self) -> int:
+        return self._teacher.classes if self._teacher else self.head.classes
+
+    def is_outdated(self, like: ModelFolder) -> bool:
+        """Says whether the states were computed without a KV cache that the teacher needs.
+
+        Format version 1 never used one. Without a teacher, `like` stands in for its architecture.
+        """
+        is_version_1 = self._manifest is not None and self._manifest.uses_kv_cache is None
+        return is_version_1 and (self._teacher or like).needs_kv_cache
+
+    @property
+    def outdated(self) -> str:
+        """Explains `is_outdated`."""
+        return (
+            f"The cache {self.path} holds what {self.model} computes without a KV cache, which is "
+            "not what it generates."
+        )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         if self._teacher:
             return self._teacher.vocabulary
-        ids = json.loads((self._folder.path / VOCABULARY).read_bytes())
-        return Vocabulary(f"the cache {self._folder.path} of {self.model}", ids)
+        ids = json.loads((self.path / VOCABULARY).read_bytes())
+        return Vocabulary(f"the cache {self.path} of {self.model}", ids)
 
     @cached_property
     def head(self) -> StoredHead:
-        content: Any = mx.load(self._folder.path / HEAD, return_metadata=True)
+        content: Any = mx.load(self.path / HEAD, return_metadata=True)
         mx.eval(content[0])
         return StoredHead.from_file(*content)
 
@@ -103,26 +157,35 @@ class TeacherCache:
         example = self.hidden(Passage(tokens, place.start))
         return mx.zeros((*shape, example.shape[-1]), example.dtype)
 
-    def fill(self, passages: Sequence[Passage]) -> None:
-        """Loads the teacher if any passage is missing, adds those, and frees it again."""
+    def holds(self, passages: Sequence[Passage]) -> bool:
+        return not self._missing(passages)
+
+    def fill(self, passages: Sequence[Passage], date: str | None = None) -> None:
+        """Loads the teacher if any passage is missing, adds those, and frees it again.
+
+        `date` is the one that a chat template was given for these passages.
+        """
         if not any(passage.start < passage.length for passage in passages):
             raise self._call.error("No token of the data counts, so there is nothing to cache.")
         if not (missing := self._missing(passages)):
             return
         if self._teacher is None:
             raise self._call.error(
-                f"The cache {self._folder.path} lacks {len(missing)} of the {len(passages)} "
+                f"The cache {self.path} lacks {len(missing)} of the {len(passages)} "
                 f"passages that this run needs. Pass {self._flag} {self.model} to fill it."
             )
+        if self.is_outdated(self._teacher):
+            raise self._call.error(f"{self.outdated} It cannot be added to. Choose another folder.")
+        StoredHead.of_model(
+            self._call, str(self._teacher), self._teacher.open()[0]
+        )  # It may refuse.
         try:
-            with self._folder.locked():
+            with locked(self.path):
                 self._manifest = self._read()  # Another process may have filled it meanwhile.
                 if missing := self._missing(missing):
-                    self._add(self._teacher, missing)
+                    self._add(self._teacher, missing, date or now())
         except OSError as error:
-            raise self._call.error(
-                f"The cache {self._folder.path} cannot be written: {error}"
-            ) from None
+            raise self._call.error(f"The cache {self.path} cannot be written: {error}") from None
         gc.collect()
         mx.clear_cache()
 
@@ -142,7 +205,7 @@ class TeacherCache:
             self._index(shard)
         return manifest
 
-    def _check_teacher(self, manifest: Manifest, teacher: Checkpoint) -> None:
+    def _check_teacher(self, manifest: Manifest, teacher: ModelFolder) -> None:
         if manifest.model_fingerprint != teacher.fingerprint:
             differs = "other weights or another config"
         elif manifest.tokenizer_fingerprint != _fingerprint(teacher.vocabulary):
@@ -150,8 +213,8 @@ class TeacherCache:
         else:
             return
         raise self._call.error(
-            f"The cache {self._folder.path} was made from {manifest.model}, and {teacher} has "
-            f"{differs}. Choose another folder, or delete this one."
+            f"The cache {self.path} was made from {manifest.model}, and {teacher} has "
+            f"{differs}. Choose another folder."
         )
 
     def _index(self, shard: str) -> None:
@@ -164,15 +227,18 @@ class TeacherCache:
 
     def _open(self, shard: str) -> dict[str, mx.array]:
         """Opens a shard. MLX reads only the arrays that are evaluated."""
-        return cast(dict[str, mx.array], mx.load(self._folder.path / shard))
+        return cast(dict[str, mx.array], mx.load(self.path / shard))
 
-    def _add(self, teacher: Checkpoint, passages: list[Passage]) -> None:
-        model = teacher.load()
-        manifest = self._manifest = self._manifest or self._start(teacher, model)
+    def _add(self, teacher: ModelFolder, passages: list[Passage], date: str) -> None:
+        uses_kv_cache, model = teacher.needs_kv_cache, teacher.load()
+        manifest = self._manifest = self._manifest or self._start(teacher, model, date)
+        manifest.uses_kv_cache, manifest.date = uses_kv_cache, manifest.date or date
         shard: dict[str, mx.array] = {}
         for done, passage in enumerate(progress(passages, f"Caching {teacher.name}"), 1):
             tokens = mx.array(np.frombuffer(passage.tokens, np.int32))
-            hidden = hidden_states(self._call, str(teacher), model, tokens)[passage.start :]
+            kv_cache = new_kv_cache(self._call, model, uses_kv_cache)
+            hidden = hidden_states(self._call, str(teacher), model, tokens, kv_cache)
+            hidden = hidden[passage.start :]
             mx.eval(hidden := mx.contiguous(hidden))
             number = len(shard) // 2
             shard |= {f"tokens.{number}": tokens, f"hidden.{number}": hidden}
@@ -186,9 +252,10 @@ class TeacherCache:
                 self._add_shard(manifest, shard)
                 shard = {}
 
-    def _start(self, teacher: Checkpoint, model: Any) -> Manifest:
+    def _start(self, teacher: ModelFolder, model: Any, date: str) -> Manifest:
         head = StoredHead.of_model(self._call, str(teacher), model)
         manifest = Manifest(teacher.name, teacher.fingerprint, _fingerprint(teacher.vocabulary))
+        manifest.uses_kv_cache, manifest.date = teacher.needs_kv_cache, date
         self._folder.commit(manifest)  # Without files, it only claims the folder.
         self._folder.add(manifest, VOCABULARY, lambda f: f.write(_as_json(teacher.vocabulary)))
         self._folder.add(

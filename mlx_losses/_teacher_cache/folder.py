@@ -1,19 +1,17 @@
 """The files of a cache. Only what the manifest lists counts, and a listed file never changes."""
 
-import fcntl
 import json
-import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from .._arguments.call import Call
-from .._lm.checkpoint import sha256
+from .._files.writing import replace_file
+from .._lm.model_folder import sha256
 
-FORMAT, VERSION = "mlx-losses teacher cache", 1
+FORMAT, VERSION = "mlx-losses teacher cache", 2
 HEAD, VOCABULARY = "head.safetensors", "vocabulary.json"
 _MANIFEST, _PARTIAL = "manifest.json", "cache.partial"
 _SHARD = re.compile(r"states-\d+\.safetensors")
@@ -26,6 +24,9 @@ class Manifest:
     tokenizer_fingerprint: str
     tokens: int = 0  # With a hidden state.
     files: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each.
+    # Version 1 has neither of these.
+    uses_kv_cache: bool | None = None  # Whether the teacher was run with one.
+    date: str | None = None  # That a chat template was given, so that it gives the same tokens.
 
     @property
     def shards(self) -> list[str]:
@@ -36,6 +37,12 @@ class Folder:
     def __init__(self, call: Call, path: Path) -> None:
         self._call, self.path = call, path
         self._verified: set[tuple[str, str]] = set()
+
+    @property
+    def files(self) -> list[Path]:
+        """Lists the folder itself, and the files that are the cache's or will be."""
+        named = (self.path / name for name in (_MANIFEST, _PARTIAL, HEAD, VOCABULARY))
+        return [self.path, *named, *self.path.glob("states-*.safetensors")]
 
     def read_manifest(self) -> Manifest | None:
         """Reads the manifest, and verifies every file in it. Returns None for a new cache."""
@@ -52,47 +59,31 @@ class Folder:
             self._verified.add((name, digest))
         return manifest
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Makes the folder, and waits until no other process is filling it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
-
     def add(self, manifest: Manifest, name: str, write: Callable[[BinaryIO], object]) -> None:
         """Writes a file and enters it in `manifest`. It counts once that is committed."""
-        self._replace(name, write)
+        replace_file(self.path / name, write, _PARTIAL)
         manifest.files[name] = sha256(self.path / name)
 
     def commit(self, manifest: Manifest) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(manifest)}, indent=2)
-        self._replace(_MANIFEST, lambda file: file.write(f"{text}\n".encode()))
-
-    def _replace(self, name: str, write: Callable[[BinaryIO], object]) -> None:
-        """Writes a file under another name first, so that a kill leaves it whole or absent."""
-        with (self.path / _PARTIAL).open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        (self.path / _PARTIAL).replace(self.path / name)
+        replace_file(self.path / _MANIFEST, lambda file: file.write(f"{text}\n".encode()), _PARTIAL)
 
     def _parse_manifest(self) -> Manifest:
         try:
             content = dict(json.loads((self.path / _MANIFEST).read_bytes()))
-        except (ValueError, TypeError):
+        except (OSError, ValueError, TypeError):
+            if not (self.path / HEAD).exists():
+                raise self._not_a_cache(_MANIFEST) from None
             raise self._damaged(f"{_MANIFEST} is no JSON object") from None
         if content.pop("format", None) != FORMAT:
             raise self._not_a_cache(_MANIFEST)
-        if (version := content.pop("version", None)) != VERSION:
+        if (version := content.pop("version", None)) not in (1, VERSION):
             raise self._call.error(
                 f"The cache {self.path} has format version {version}, and this release reads only "
-                f"version {VERSION}. Upgrade mlx-losses, or choose another folder."
+                f"up to version {VERSION}. Upgrade mlx-losses, or choose another folder."
             )
-        types = {name: type(value) for name, value in asdict(Manifest("", "", "")).items()}
+        example = Manifest("", "", "") if version == 1 else Manifest("", "", "", 0, {}, False, "")
+        types = {name: type(value) for name, value in asdict(example).items() if value is not None}
         if {name: type(value) for name, value in content.items()} != types:
             raise self._damaged(f"{_MANIFEST} lacks a field, or has a wrong one")
         manifest = Manifest(**content)
@@ -112,9 +103,9 @@ class Folder:
             raise self._not_a_cache(min(names))
 
     def _damaged(self, fault: str) -> ValueError:
-        return self._call.error(
-            f"The cache {self.path} is damaged: {fault}. Delete the folder, and it is made again."
-        )
+        is_all_ours = set(self.path.iterdir()) <= set(self.files)
+        cure = "Delete the folder, and it is made again" if is_all_ours else "Choose another folder"
+        return self._call.error(f"The cache {self.path} is damaged: {fault}. {cure}.")
 
     def _not_a_cache(self, name: str) -> ValueError:
         return self._call.error(

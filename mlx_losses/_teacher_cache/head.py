@@ -43,7 +43,7 @@ class StoredHead:
                 cause = f"the op {matmul.name} follows its matmul"
             raise call.error(
                 f"The head of {name} cannot be stored: {obstacle or cause}. A cache takes "
-                "only one matmul, with a bias, a constant scale and a softcap."
+                "only one matmul, with a bias, a constant scale and a softcap. Run without one."
             )
         names = "weight", *_QUANTIZATION_ARRAYS[: len(matmul.quantization_arrays)], "bias"
         arrays = {name: node.array for name, node in zip(names, matmul.operands, strict=False)}
@@ -78,9 +78,11 @@ class StoredHead:
         return logits if self.logit_scale == 1 else logits.astype(mx.float32) * self.logit_scale
 
 
-def hidden_states(call: Call, name: str, model: nn.Module, tokens: mx.array) -> mx.array:
+def hidden_states(
+    call: Call, name: str, model: nn.Module, tokens: mx.array, kv_cache: Any = None
+) -> mx.array:
     """Returns what goes into the model's head, with one row for each of `tokens`."""
-    graph = LogitsGraph.read(call, logits_of(call, name, model, tokens[None]), Hints())
+    graph = LogitsGraph.read(call, logits_of(call, name, model, tokens[None], kv_cache), Hints())
     (hidden,) = (node for node in walk([graph.root]) if isinstance(node, PerToken))
     return hidden.array
 

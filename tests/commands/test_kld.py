@@ -3,17 +3,21 @@
 import json
 import os
 import re
+import shutil
 import sys
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from mlx_lm.models.cache import make_prompt_cache
 
 from mlx_losses import __main__
-from mlx_losses._lm.checkpoint import Checkpoint
+from mlx_losses._arguments.call import Call
+from mlx_losses._commands.kld import report
 
 from support import oracle, tiny_models
+from support.commands import attempt, contents, disk_full_at, refuse, succeed
 from support.processes import run
 from support.skips import need_module
 
@@ -24,26 +28,52 @@ TEXT = "\n".join(" ".join(map(str, line)) for line in WORDS.reshape(-1, 10)) + "
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("kld"), tiny_models.build("llama")
+    mx.random.seed(0)
+    folder, model, save = (
+        tmp_path_factory.mktemp("kld"),
+        tiny_models.build("llama"),
+        tiny_models.save,
+    )
     for name, bits in [("full", None), ("8-bit", 8), ("3-bit", 3)]:
-        tiny_models.save(folder / name, "llama", bits=bits, model=model)
-    tiny_models.save(folder / "starts", "gemma2", start_token="2")
-    tiny_models.save(folder / "padded", "qwen3", vocab_size=128)
-    tiny_models.save(folder / "stranger", "llama", words=[*range(50), "fifty", *range(51, 96)])
+        save(folder / name, "llama", bits=bits, model=model)
+    save(folder / "starts", "gemma2", start_token="2")
+    template = "{{ bos_token }}" + tiny_models.TEMPLATE
+    save(folder / "template starts", "llama", template=template, bos_token="2")
+    save(folder / "never starts", "llama", bos_token="2")
+    save(folder / "padded", "qwen3", vocab_size=128)
+    save(folder / "added", "qwen3", vocab_size=128, words=[*range(96), "extra"])
+    save(folder / "less", "qwen3", vocab_size=112)
+    save(folder / "stranger", "llama", words=[*range(50), "fifty", *range(51, 96)])
+    save(folder / "shares", "gemma3n")
+    talkie = tiny_models.build("talkie")
+    talkie.lm_head = mx.random.normal(talkie.lm_head.shape) / 8
+    save(folder / "talkie", "talkie", model=talkie)
+    model.layers[0].mlp.up_proj.weight *= mx.nan
+    save(folder / "broken", "llama", model=model)
     (folder / "text.txt").write_text(TEXT)
+    (folder / "extra.txt").write_text(f"extra {TEXT}")
+    for name in ("chats.jsonl", "chats.txt"):
+        (folder / name).write_text(f"\n{json.dumps({'text': TEXT})}\n")
     return folder
 
 
 @pytest.fixture
-def kld(folder, tmp_path, monkeypatch):
-    """Runs the command in the folder of models, and returns its JSON."""
-    monkeypatch.chdir(folder)
+def here(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path, dirs_exist_ok=True))
+    return tmp_path
 
-    def run_it(flags):
-        words = f"kld --text text.txt --context 16 --json {tmp_path / 'kld.json'} {flags}"
-        monkeypatch.setattr(sys, "argv", ["mlx_losses", *words.split()])
-        assert __main__._main() == 0
-        return json.loads((tmp_path / "kld.json").read_text(), parse_constant=pytest.fail)
+
+KLD = "kld --text text.txt --context 16 --json kld.json"
+
+
+@pytest.fixture
+def kld(here):
+    """Runs the command, and returns its JSON. `ended` then has what it printed."""
+
+    def run_it(flags, setup=""):
+        run_it.ended = succeed(f"{KLD} {flags}", here, setup)
+        assert run_it.ended.kernels
+        return json.loads((here / "kld.json").read_text(), parse_constant=pytest.fail)
 
     return run_it
 
@@ -53,7 +83,8 @@ def whole_logits(reference, model, start_token=None, context=16):
     ids = np.array([start_token] * (start_token is not None) + WORDS.tolist())
     tokens = ids[: len(ids) // context * context].reshape(-1, context)
     tokens[:, 0] = start_token or tokens[:, 0]
-    logits = [mlx_lm.load(name)[0](mx.array(tokens)) for name in (model, reference)]
+    both = [mlx_lm.load(name)[0] for name in (model, reference)]
+    logits = [each(mx.array(tokens), cache=make_prompt_cache(each)) for each in both]
     logits = [np.array(x[:, context // 2 : -1, :96], np.float64) for x in logits]
     return oracle.compare(*logits, tokens[:, context // 2 + 1 :])
 
@@ -65,10 +96,17 @@ def whole_logits(reference, model, start_token=None, context=16):
         ("3-bit", "padded", None),
         ("padded", "starts", None),
         ("starts", "full", 2),
+        ("template starts", "full", 2),
+        ("never starts", "full", None),
+        ("shares", "full", None),
+        ("full", "shares", None),
+        ("talkie", "full", None),
     ],
 )
-def test_it_agrees_with_float64(back_end, kld, reference, model, start_token):
-    (got,) = kld(f"--reference {reference} --model {model}")
+def test_it_agrees_with_float64(kld, reference, model, start_token):
+    (got,) = kld(f"--reference '{reference}' --model {model}")
+    assert got["start_token"] == (start_token and "2")
+    assert ("the start token '2'" if start_token else "No start token") in kld.ended.out
     want = whole_logits(reference, model, start_token)
     kl, change = want["kl"], np.exp(want["log_prob"]) - np.exp(want["reference_log_prob"])
     perplexities = [np.exp(-want[name].mean()) for name in ("log_prob", "reference_log_prob")]
@@ -94,30 +132,102 @@ def test_it_agrees_with_float64(back_end, kld, reference, model, start_token):
     assert worst["before"].split()[-3:] == [str(word) for word in WORDS[place - 3 : place]]
 
 
-def test_a_full_cache_stands_for_the_reference(kld, tmp_path, monkeypatch, capsys):
-    flags = f"--model full 8-bit 3-bit --cache {tmp_path / 'cache'}"
-    kld(f"--reference full {flags} --chunks 2")
-    with pytest.raises(SystemExit, match=r"lacks 2 of the 4 passages.*Pass --reference full"):
-        kld(flags)
-    first = kld(f"--reference full {flags}")
+def test_a_full_cache_stands_for_the_reference(kld, here):
+    shutil.copytree(here / "full", here / "mine")
+    flags = "--model full 8-bit 3-bit --cache cache"
+    kld(f"--reference mine {flags} --chunks 2")
+    refuse(
+        f"{KLD} {flags}",
+        here,
+        "lacks 2 of the 4 passages that this run needs. Pass --reference mine",
+    )
+    first = kld(f"--reference mine {flags}")
     assert 0 <= first[0]["kl"]["max"] < 1e-6 < first[1]["kl"]["mean"] < first[2]["kl"]["mean"]
     assert first[0]["bytes"] > first[1]["bytes"] > first[2]["bytes"]
-    printed = capsys.readouterr().out
-    assert re.search(rf"\n3-bit +[\d.]+ +[\d.]+ +{first[2]['kl']['mean']:.6f}", printed)
+    assert re.search(rf"\n3-bit +[\d.]+ +[\d.]+ +{first[2]['kl']['mean']:.6f}", kld.ended.out)
+    assert kld(flags) == kld(f"--reference mine {flags}") == first
 
-    loaded, load = [], Checkpoint.load
-    monkeypatch.setattr(Checkpoint, "load", lambda self: loaded.append(self.flag) or load(self))
-    assert kld(flags) == kld(f"--reference full {flags}") == first
-    assert set(loaded) == {"--model"}
+    shutil.copy(here / "never starts/model.safetensors", here / "mine")
+    assert kld(flags) == [each | {"reference": "an earlier version of mine"} for each in first]
+    assert "mine has changed" in kld.ended.err
+    shutil.rmtree(here / "mine")
+    assert kld(flags) == first
 
 
-def test_one_model_is_in_memory_at_a_time(kld, tmp_path, no_buffer_cache):
+def as_version_1(cache):
+    manifest = json.loads((cache / "manifest.json").read_text())
+    del manifest["uses_kv_cache"], manifest["date"]
+    (cache / "manifest.json").write_text(json.dumps(manifest | {"version": 1}))
+
+
+def test_states_of_version_1_are_not_mixed_with_those_of_a_kv_cache(kld, here):
+    (true,) = kld("--reference shares --model shares")
+    as_then = "from mlx_losses._lm.model_folder import ModelFolder as M; M.needs_kv_cache = False"
+    (old,) = kld("--reference shares --model shares --cache cache", as_then)
+    as_version_1(here / "cache")
+    before = contents(here / "cache")
+    assert old["perplexity"] != pytest.approx(true["perplexity"], 1e-3)
+    for flags, want in [("", old), ("--reference shares", true)]:
+        assert kld(f"--model shares --cache cache {flags}") == [want]
+        assert "without a KV cache" in kld.ended.err
+    assert contents(here / "cache") == before
+
+
+def test_version_1_serves_without_a_templates_start_token_and_can_grow(kld, here):
+    (plain,) = kld("--reference 'never starts' --model full --cache cache --chunks 2")
+    as_version_1(here / "cache")
+    (got,) = kld("--model 'template starts' --cache cache --chunks 2")
+    assert (got["start_token"], got["reference_perplexity"]) == (
+        None,
+        plain["reference_perplexity"],
+    )
+    flags = "--reference 'never starts' --model full"
+    assert kld(f"{flags} --cache cache") == kld("--model full --cache cache") == kld(flags)
+
+
+def test_one_model_is_in_memory_at_a_time(kld, here):
     for name in "ab":
-        tiny_models.save(tmp_path / name, "llama", intermediate_size=4096)
-    size, before = (tmp_path / "a/model.safetensors").stat().st_size, mx.get_active_memory()
-    mx.reset_peak_memory()
-    kld(f"--reference {tmp_path / 'a'} --model {tmp_path / 'b'} {tmp_path / 'a'}")
-    assert size < mx.get_peak_memory() - before < 1.5 * size
+        tiny_models.save(here / name, "llama", intermediate_size=4096)
+    setup = """
+        import atexit, mlx.core as mx
+        mx.set_cache_limit(0)
+        atexit.register(lambda: print(mx.get_peak_memory()))
+    """
+    kld("--reference a --model b a", setup)
+    assert 1 < int(kld.ended.out.split()[-1]) / (here / "a/model.safetensors").stat().st_size < 1.5
+
+
+@pytest.mark.parametrize("line", [TEXT, TEXT.replace("\n", " ")], ids=["lines", "one line"])
+def test_text_that_is_not_scored_is_not_read(kld, here, line):
+    (here / "long.txt").write_bytes(line.encode() * 2000 + b"\xff")
+    flags = "--reference full --model 3-bit --chunks 2"
+    assert kld(f"{flags} --text long.txt") == kld(flags)
+    refuse(
+        f"{KLD} {flags} --text long.txt --chunks 9000", here, "this is not text in UTF-8 or UTF-16"
+    )
+
+
+def test_a_model_that_gives_nan_is_named_after_the_others_are_judged(here):
+    ended = attempt(f"{KLD} --reference full --model broken 3-bit", here)
+    assert ended.status == 1
+    assert ended.err.endswith("[kld] --model broken gives NaN at 28 of 28 positions.\n")
+    assert json.loads((here / "kld.json").read_text())[1]["kl"]["mean"] > 0
+
+
+def test_a_limit_under_text_config_gets_a_warning(kld, here):
+    (here / "text.txt").write_text(TEXT * 2)
+    kld("--reference shares --model shares --context 130")
+    assert "--model shares was made for at most 128 tokens" in kld.ended.err
+
+
+def test_a_full_disk_spares_the_earlier_report(kld, here):
+    flags = "--model 3-bit 8-bit --cache cache --json full/report.json"
+    succeed(f"{KLD} --reference full {flags}", here)
+    before = contents(here)
+    setup = f"import os; os.dup2(os.open(os.devnull, os.O_WRONLY), 1); {disk_full_at(1500)}"
+    ended = attempt(f"{KLD} --reference full {flags}", here, setup)
+    assert ended.status == 1 and "[kld] full/report.json cannot be written" in ended.err
+    assert contents(here) == before
 
 
 def test_one_chunk_has_no_error(kld):
@@ -125,10 +235,16 @@ def test_one_chunk_has_no_error(kld):
     assert (got["tokens"], got["kl"]["error"]) == (7, None)
 
 
-def test_the_plot_names_each_model(kld, tmp_path):
+def test_the_plot_names_each_model(here):
     need_module("matplotlib")
-    kld(f"--reference full --model 8-bit 3-bit --plot {tmp_path / 'kl.svg'}")
-    assert all(name in (tmp_path / "kl.svg").read_text() for name in ("8-bit", "3-bit"))
+    flags = "--reference full --model 8-bit 3-bit --plot kl.svg"
+    with pytest.MonkeyPatch.context() as patch:  # In this process, as `lm` brings no matplotlib.
+        patch.setattr(sys, "argv", ["mlx_losses", *f"{KLD} {flags}".split()])
+        assert __main__.main() == 0
+    assert all(name in (here / "kl.svg").read_text() for name in ("8-bit", "3-bit"))
+    refuse(f"{KLD} {flags}", here, "--plot needs matplotlib")
+    with pytest.raises(ValueError, match="--plot needs a picture's name"):
+        report.check_can_plot(Call("kld"), here / "kl.docx")
 
 
 @pytest.mark.parametrize(
@@ -159,10 +275,17 @@ def test_it_prints_any_text_on_an_ascii_terminal(tmp_path):
         ("--chunks 0", "--chunks must be at least 1"),
         ("--text nowhere.txt", "nowhere.txt cannot be read: No such file"),
         ("--text full", "cannot be read: Is a directory"),
-        ("--text full/model.safetensors", "is not text"),
+        ("--text full/model.safetensors", "line 1: this is not text"),
         ("--json no/folder.json", "--json needs a file in a folder that exists"),
-        ("--json text.txt", "would overwrite the text"),
-        ("--plot kl.docx", "--plot needs a picture's name"),
+        ("--json text.txt", "would overwrite text.txt, which belongs to the text"),
+        ("--json full/config.json", "which belongs to --reference full"),
+        ("--json link.json", "8-bit/tokenizer.json, which belongs to --model 8-bit"),
+        ("--cache empty --json empty/manifest.json", "which belongs to --cache"),
+        ("--text chats.jsonl", "holds JSON records"),
+        ("--text chats.txt", "holds JSON records"),
+        ("--reference added --model less --text extra.txt", "has the token 'extra', with id 96"),
+        ("--reference talkie --cache cache", "cannot be stored"),
+        ("--cache users", "is no teacher cache, and holds manifest.json"),
         ("--model no/such/folder", "no/such/folder is no folder, and no Hugging Face repo"),
         ("--model .", "is no model"),
         ("--model stranger", "id 50 is the token '50' in one and 'fifty' in the other"),
@@ -171,7 +294,10 @@ def test_it_prints_any_text_on_an_ascii_terminal(tmp_path):
         ("--reference=", "Pass --reference, or the --cache"),
     ],
 )
-def test_a_mistake_gets_one_line_before_any_model_is_loaded(kld, monkeypatch, flags, phrase):
-    monkeypatch.setattr(Checkpoint, "load", None)
-    with pytest.raises(SystemExit, match=rf"^\[kld\] .*{phrase}.*$"):
-        kld(f"--reference full --model 8-bit {flags}")
+def test_a_mistake_gets_one_line_and_changes_no_file(here, flags, phrase):
+    (here / "link.json").symlink_to("8-bit/tokenizer.json")
+    for name in ("empty", "users"):
+        (here / name).mkdir()
+    (here / "users/manifest.json").write_text('["mine"]')
+    model = "" if "less" in flags else "--model 8-bit"
+    refuse(f"{KLD} --reference full {model} {flags}", here, phrase)

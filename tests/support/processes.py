@@ -24,7 +24,7 @@ def run(*command, with_errors=False, **options):
     return done.stdout + (done.stderr if with_errors else "")
 
 
-def launch_two(*arguments, env=None):
+def launch_two(*arguments, env=None, cwd=None):
     """Runs Python with these arguments as two ranks on loopback, and returns all they printed.
 
     The launcher's exit status says nothing about theirs.
@@ -37,4 +37,6 @@ def launch_two(*arguments, env=None):
     # An open pipe, since the launcher spins on an input that has ended.
     reader, writer = os.pipe()
     with os.fdopen(reader) as stdin, os.fdopen(writer, "w"):
-        return run(*command, *arguments, stdin=stdin, env=env, timeout=300, with_errors=True)
+        return run(
+            *command, *arguments, stdin=stdin, env=env, cwd=cwd, timeout=300, with_errors=True
+        )

@@ -55,10 +55,29 @@ CONFIGS = {
         "layer_norm_epsilon": 1e-5,
     },
 }
+# These are no cases of the tests that go through all of CONFIGS.
+OTHER_CONFIGS = {
+    "qwen2": {"tie_word_embeddings": False},
+    "talkie": {},
+    "gemma3n": {
+        "text_config": {
+            **COMMON,
+            **{"model_type": "gemma3n_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2},
+            **{"layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 8},
+            **{"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 64},
+            **{"rope_local_base_freq": 100.0, "final_logit_softcapping": 30.0, "laurel_rank": 64},
+            **{"activation_sparsity_pattern": [0.0] * 4, "altup_num_inputs": 2},
+            **{"altup_coef_clip": 120.0, "altup_correct_scale": False, "altup_active_idx": 0},
+        }
+    },
+}
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 def config(name, **changes):
-    return json.loads(json.dumps({**COMMON, "model_type": name, **CONFIGS[name], **changes}))
+    return json.loads(
+        json.dumps({**COMMON, "model_type": name, **(CONFIGS | OTHER_CONFIGS)[name], **changes})
+    )
 
 
 def build(name, **changes):
@@ -83,12 +102,22 @@ def quantized(model, mode):
     return model
 
 
-def save(folder, name, words=range(VOCABULARY), bits=None, start_token=None, model=None, **changes):
+def save(
+    folder,
+    name,
+    words=range(VOCABULARY),
+    bits=None,
+    start_token=None,
+    model=None,
+    template=TEMPLATE,
+    **changes,
+):
     """Saves a model as mlx-lm loads it, with a tokenizer that has these words, in this order."""
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
     folder.mkdir()
+    bos_token = changes.pop("bos_token", start_token)  # Which the tokenizer then does not add.
     model = model or build(name, **changes)
     if bits:
         nn.quantize(model := copy.deepcopy(model), bits=bits)
@@ -101,8 +130,7 @@ def save(folder, name, words=range(VOCABULARY), bits=None, start_token=None, mod
     if start_token:
         special = [(start_token, tokenizer.token_to_id(start_token))]
         tokenizer.post_processor = processors.TemplateProcessing(f"{start_token} $A", None, special)
-    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="1", bos_token=start_token, chat_template=template
+        tokenizer_object=tokenizer, eos_token="1", bos_token=bos_token, chat_template=template
     ).save_pretrained(folder)
     return folder

@@ -12,7 +12,7 @@ import pytest
 
 import mlx_losses as ml
 from mlx_losses._arguments.call import Call
-from mlx_losses._lm.checkpoint import Checkpoint
+from mlx_losses._lm.model_folder import ModelFolder
 from mlx_losses._teacher_cache import cache as module
 from mlx_losses._teacher_cache.cache import Passage, TeacherCache
 from mlx_losses._teacher_cache.head import StoredHead, hidden_states
@@ -37,12 +37,12 @@ def models(tmp_path_factory):
 
 def opened(path, teacher=None):
     return TeacherCache(
-        CALL, path, teacher and Checkpoint(CALL, "--teacher", str(teacher)), "--teacher"
+        CALL, path, teacher and ModelFolder(CALL, "--teacher", str(teacher)), "--teacher"
     )
 
 
 def assert_holds(cache, teacher):
-    want = Checkpoint(CALL, "", str(teacher)).load()(mx.array(TOKENS))
+    want = ModelFolder(CALL, "", str(teacher)).load()(mx.array(TOKENS))
     for passage, logits in zip(PASSAGES, want, strict=True):
         assert_same_trees(cache.head(cache.hidden(passage)), logits[passage.start :], 1e-5)
 
@@ -197,7 +197,7 @@ def edit(**changes):
         ("manifest.json", lambda p: os.truncate(p, 99), "damaged: manifest.json is no JSON"),
         ("manifest.json", edit(files=None), "damaged: manifest.json lacks a field"),
         ("manifest.json", edit(files={"../x": ""}), "damaged: manifest.json lists the wrong files"),
-        ("manifest.json", edit(version=2), "has format version 2"),
+        ("manifest.json", edit(version=3), "has format version 3"),
         ("manifest.json", edit(format="other"), "is no teacher cache"),
     ],
 )

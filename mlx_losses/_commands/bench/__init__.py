@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..._files.writing import replace_file
 from .. import machine
 from . import cases, distillation, linear, logits, report
 
@@ -43,7 +44,8 @@ def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
     }
     report.summary(facts, content["results"], content["linear"])
     if json_path:
-        json_path.write_text(json.dumps(content, indent=2, default=asdict) + "\n")
+        text = json.dumps(content, indent=2, default=asdict) + "\n"
+        replace_file(json_path, lambda file: file.write(text.encode()))
     return 0
 
 

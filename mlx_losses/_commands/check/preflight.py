@@ -1,10 +1,14 @@
 """The short check before a command's real work: only the kernels that its loss will launch."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 
 from ... import _core
+from ..._training.batches import Batch
+from ..._training.step import Loss
+from .. import machine
 from . import chunked, kernels
 from .watchdog import watched
 
@@ -43,3 +47,10 @@ def check_or_exit(command: str, loss: mx.array) -> None:
         fault = str(error)
     if fault:
         raise SystemExit(f"[{command}] {fault}\n{_CURE}")
+
+
+def check_on_a_gpu(command: str, model: Any, loss: Loss, batch: Batch) -> None:
+    """Checks the kernels of a training loss, if this machine has a GPU."""
+    if machine.uses_gpu():
+        model.eval()  # So that dropout draws no numbers.
+        check_or_exit(command, loss(*batch.arguments())["loss"])

@@ -6,66 +6,73 @@ The reference runs first, into a teacher cache. Then each model runs alone, besi
 import argparse
 import gc
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 import mlx.core as mx
 import numpy as np
 
-from ... import compare, lazy
+from ... import LazyLogits, compare
+from ..._accuracy import Array
 from ..._arguments.call import Call
-from ..._lm.checkpoint import Checkpoint
-from ..._lm.logits import count_classes, logits_of
+from ..._arguments.hints import Hints
+from ..._files.writing import replace_file, spare_inputs
+from ..._lazy.logits import LogitsGraph
+from ..._lm.logits import logits_of, new_kv_cache
+from ..._lm.model_folder import ModelFolder
 from ..._lm.package import progress
 from ..._lm.vocabulary import shared_classes
-from ..._teacher_cache.cache import Passage, TeacherCache
+from ..._teacher_cache.folder import Folder
 from .. import machine
 from ..check import preflight
-from ..common import one_line_errors, warn
 from . import report
+from .reference import Reference
 from .statistics import Fields, summarize
-from .text import Chunks, read_text
+from .text import Chunks
 
 
 def main(args: argparse.Namespace) -> int:
-    call = Call("kld")
-    scratch = nullcontext(args.cache) if args.cache else tempfile.TemporaryDirectory()
-    with one_line_errors(call), scratch as folder:
-        _run(call, args, Path(folder))
+    with tempfile.TemporaryDirectory() as scratch:
+        _run(Call("kld"), args, Path(scratch))
     return 0
 
 
-def _run(call: Call, args: argparse.Namespace, folder: Path) -> None:
+def _run(call: Call, args: argparse.Namespace, scratch: Path) -> None:
     _check_options(call, args)
-    text = read_text(call, args.text)
-    reference = None
-    if args.reference:
-        reference = Checkpoint(call, "--reference", args.reference, args.trust_remote_code)
-    models = [Checkpoint(call, "--model", name, args.trust_remote_code) for name in args.model]
-    cache = TeacherCache(call, folder, reference, "--reference")
-    for model in models:
+    models = [ModelFolder(call, "--model", name, args.trust_remote_code) for name in args.model]
+    reference = Reference(call, args, models[0], scratch)
+    cache, every_model = reference.cache, [*filter(None, [reference.source]), *models]
+    _check_outputs(call, args, every_model)
+    for model in every_model:
         cache.vocabulary.check_agrees(call, model.vocabulary)
-        _warn_of_length(call, model, args.context)
-    tokenizer = (reference or models[0]).tokenizer
-    chunks = Chunks.cut(call, tokenizer, text, args.text, args.context, args.chunks)
+        model.warn_if_too_long(args.context, f"--context is {args.context}")
+    chunks = reference.cut_text()
+    shared = [_shared_classes(call, model, reference, chunks) for model in models]
 
-    cache.fill([Passage.of(tokens[:-1], chunks.start) for tokens in chunks.tokens])
+    reference_logits = reference.prepare(chunks)
     print(report.heading(cache.model, chunks), flush=True)
-    results = []
-    for model in models:
-        fields = _score(call, model, cache, chunks)
+    results, faults = [], []
+    for model, classes in zip(models, shared, strict=True):
+        uses_kv_cache = model.needs_kv_cache and not reference.is_outdated
+        fields = _score(call, model, uses_kv_cache, reference_logits, classes, chunks)
         gc.collect()
         results.append(
             {"model": model.name, "reference": cache.model, "bytes": model.weight_bytes}
             | summarize(fields, chunks)
         )
         print(report.describe(results[-1]), flush=True)
+        for name, field in [(model, "prediction"), ("The reference", "reference_prediction")]:
+            if count := (fields[field] < 0).sum():
+                faults.append(f"{name} gives NaN at {count} of {fields[field].size} positions.")
         if args.json:  # After each model, so that a failure of the next loses nothing.
-            args.json.write_text(report.as_json(results))
+            _write(call, args.json, lambda file: file.write(report.as_json(results).encode()))
     if len(results) > 1:
         print(report.table(results))
     if args.plot:
-        report.plot(results, args.plot)
+        _write(call, args.plot, lambda file: report.plot(results, file, args.plot.suffix))
+    if faults:
+        raise call.error(" ".join(dict.fromkeys(faults)))
 
 
 def _check_options(call: Call, args: argparse.Namespace) -> None:
@@ -75,31 +82,64 @@ def _check_options(call: Call, args: argparse.Namespace) -> None:
         if value is not None and value < least:
             raise call.error(f"{flag} must be at least {least}, not {value}.")
     for flag, path in [("--json", args.json), ("--plot", args.plot)]:
-        if path and (path.is_dir() or not path.parent.is_dir()):
+        if path and (path.is_dir() or not path.resolve().parent.is_dir()):
             raise call.error(f"{flag} needs a file in a folder that exists, not {path}.")
-        if path and path.resolve() == args.text.resolve():
-            raise call.error(f"{flag} would overwrite the text, {path}.")
     if args.plot:
         report.check_can_plot(call, args.plot)
 
 
-def _warn_of_length(call: Call, model: Checkpoint, context: int) -> None:
-    longest = model.config.get("n_positions") or model.config.get("max_position_embeddings")
-    if isinstance(longest, int) and context > longest:
-        warn(call, f"{model} was made for at most {longest} tokens, and --context is {context}.")
+def _check_outputs(call: Call, args: argparse.Namespace, models: list[ModelFolder]) -> None:
+    inputs = {str(model): [f for f in model.files if not report.is_report(f)] for model in models}
+    inputs |= {
+        "the text": [args.text],
+        "--cache": Folder(call, args.cache).files if args.cache else [],
+    }
+    for flag, path in [("--json", args.json), ("--plot", args.plot)]:
+        if path:
+            spare_inputs(call, f"{flag} {path}", [path], inputs)
+            inputs[flag] = [path]
+            with call.explaining(f"{path} cannot be written"):
+                if path.is_file() or not path.exists():
+                    tempfile.TemporaryFile(dir=path.resolve().parent).close()
 
 
-def _score(call: Call, checkpoint: Checkpoint, cache: TeacherCache, chunks: Chunks) -> Fields:
+def _shared_classes(
+    call: Call, model: ModelFolder, reference: Reference, chunks: Chunks
+) -> int | None:
+    """Returns how many classes are compared, if not all. They must cover the text."""
+    cache = reference.cache
+    classes = shared_classes(call, cache.vocabulary, cache.classes, model.vocabulary, model.classes)
+    if (largest := int(chunks.tokens.max())) >= (count := classes or model.classes):
+        raise call.error(
+            f"The text has the token {chunks.decode(largest)!r}, with id {largest}, and {model} "
+            f"shares only {count} classes with the reference."
+        )
+    return classes
+
+
+def _write(call: Call, path: Path, write: Callable[[BinaryIO], object]) -> None:
+    with call.explaining(f"{path} cannot be written"):
+        replace_file(path, write)
+
+
+def _score(
+    call: Call,
+    source: ModelFolder,
+    uses_kv_cache: bool,
+    reference_logits: Callable[[Array], mx.array],
+    classes: int | None,
+    chunks: Chunks,
+) -> Fields:
     """Loads one model, and returns each field of `compare` for every counted token."""
-    model, head = checkpoint.load(), cache.head
-    width = count_classes(call, model)
-    classes = shared_classes(call, cache.vocabulary, head.classes, checkpoint.vocabulary, width)
+    model = source.load()
     comparisons: list[Fields] = []
-    for tokens in progress(chunks.tokens, checkpoint.name):
+    for tokens in progress(chunks.tokens, source.name):
         inputs, targets = tokens[:-1], tokens[chunks.start + 1 :]
-        logits = logits_of(call, str(checkpoint), model, mx.array(inputs[None]))[0, chunks.start :]
-        reference = head(cache.hidden(Passage.of(inputs, chunks.start)))
-        comparison = compare(lazy(logits[:, :classes]), lazy(reference[:, :classes]), targets)
+        kv_cache = new_kv_cache(call, model, uses_kv_cache)
+        logits = logits_of(call, str(source), model, mx.array(inputs[None]), kv_cache)
+        both = logits[0, chunks.start :], reference_logits(inputs)
+        own, theirs = (LazyLogits(LogitsGraph.read(call, x[:, :classes], Hints())) for x in both)
+        comparison = compare(own, theirs, targets)
         if machine.uses_gpu() and not comparisons:
             preflight.check_or_exit("kld", comparison.kl)
         mx.eval(comparison)

@@ -4,7 +4,7 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from ..._arguments.call import Call
 from .text import Chunks
@@ -20,9 +20,12 @@ def heading(reference: str, chunks: Chunks) -> str:
     errors = (
         "Each +- is a standard error over the chunks." if count > 1 else "Errors need two chunks."
     )
+    start = "No start token is used."
+    if chunks.start_token is not None:
+        start = f"Each chunk begins with the start token {chunks.decode(chunks.start_token)!a}."
     return (
         f"Reference: {reference}\n{count} chunks of {context} tokens, of which "
-        f"{count * (context - 1 - chunks.start):,} count. {errors}"
+        f"{count * (context - 1 - chunks.start):,} count. {errors}\n{start}"
     )
 
 
@@ -82,6 +85,15 @@ def as_json(results: list[Result]) -> str:
     return json.dumps(finite, indent=2) + "\n"
 
 
+def is_report(path: Path) -> bool:
+    """Says whether a file holds the JSON of an earlier run."""
+    try:
+        with path.open("rb") as file:
+            return file.read(100).split()[:3] == [b"[", b"{", b'"model":']
+    except OSError:
+        return False
+
+
 def check_can_plot(call: Call, path: Path) -> None:
     try:
         from matplotlib.figure import Figure
@@ -91,7 +103,7 @@ def check_can_plot(call: Call, path: Path) -> None:
         raise call.error(f"--plot needs a picture's name, such as kl.png or kl.svg, not {path}.")
 
 
-def plot(results: list[Result], path: Path) -> None:
+def plot(results: list[Result], file: BinaryIO, suffix: str) -> None:
     """Plots each model's mean KL against its size."""
     from matplotlib.figure import Figure
 
@@ -108,4 +120,4 @@ def plot(results: list[Result], path: Path) -> None:
     axes.grid(alpha=0.3)
     axes.set(xlabel="size of the weights, MB", ylabel="mean KL divergence, nats")
     axes.set_title(f"Distance from {Path(results[0]['reference']).name}", parse_math=False)
-    figure.savefig(path)
+    figure.savefig(file, format=suffix[1:].lower())

@@ -27,6 +27,7 @@ def summarize(fields: Fields, chunks: Chunks) -> dict[str, Any]:
         "chunks": len(own),
         "context": chunks.tokens.shape[1],
         "tokens": own.size,
+        "start_token": None if chunks.start_token is None else chunks.decode(chunks.start_token),
         **_exp_of_mean("perplexity", -own),
         **_exp_of_mean("reference_perplexity", -theirs),
         **_exp_of_mean("perplexity_ratio", theirs - own),

@@ -1,6 +1,5 @@
 """Cuts a text into chunks of tokens, as llama.cpp's perplexity tool does."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,44 +8,39 @@ import numpy as np
 
 from ..._accuracy import Array
 from ..._arguments.call import Call
-
-
-def read_text(call: Call, path: Path) -> str:
-    """Reads a text file without its BOM, and turns line ends of any kind into newlines."""
-    try:
-        # This tells UTF-8 from UTF-16 by the first bytes, whether or not they are JSON.
-        text = path.read_text(json.detect_encoding(path.read_bytes()))
-    except OSError as error:
-        raise call.error(f"--text {path} cannot be read: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise call.error(f"--text {path} is not text in UTF-8 or UTF-16 ({error}).") from None
-    if "\0" in text:
-        raise call.error(f"--text {path} is not text: it holds zero bytes.")
-    return text
+from ..._lm.text import read_tokens
+from ..._teacher_cache.cache import Passage
 
 
 @dataclass(frozen=True)
 class Chunks:
     tokens: Array  # Of shape (chunks, context).
     tokenizer: Any
+    start_token: int | None  # In the place of each chunk's first token.
 
     @staticmethod
     def cut(
-        call: Call, tokenizer: Any, text: str, path: Path, context: int, most: int | None
+        call: Call, tokenizer: Any, start: int | None, path: Path, context: int, most: int | None
     ) -> "Chunks":
-        start_token = tokenizer.bos_token_id
-        adds_start = start_token is not None and tokenizer.encode("")[:1] == [start_token]
-        ids = [start_token] * adds_start
-        ids += tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        if len(ids) < context:
+        """Reads only as much of the text as `most` chunks need."""
+        runs, count = [np.array([] if start is None else [start], np.int32)], 0
+        for run in read_tokens(call, tokenizer, path):
+            runs.append(np.array(run, np.int32))
+            if most and (count := count + len(run)) >= most * context:
+                break
+        if len(ids := np.concatenate(runs)) < context:
             raise call.error(
                 f"--text {path} is too short: it has {len(ids)} tokens, and one chunk needs "
                 f"{context}. Pass a longer text, or a smaller --context."
             )
-        tokens = np.array(ids[: len(ids) // context * context], np.int32).reshape(-1, context)
-        if adds_start:
-            tokens[:, 0] = start_token
-        return Chunks(tokens[:most], tokenizer)
+        tokens = ids[: len(ids) // context * context].reshape(-1, context)[:most]
+        if start is not None:
+            tokens[:, 0] = start
+        return Chunks(tokens, tokenizer, start)
+
+    @property
+    def passages(self) -> list[Passage]:
+        return [Passage.of(tokens[:-1], self.start) for tokens in self.tokens]
 
     @property
     def start(self) -> int:

@@ -1,106 +1,128 @@
-"""`lora`: mlx-lm's own command, with our loss passed to its `train` and `evaluate`."""
+"""`lora`: fine-tunes a model on the next token, perhaps with a teacher."""
 
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 
+from ... import _ranks
 from ..._arguments.call import Call
-from ..._lm.package import import_mlx_lm
-from ...lm import iterate_batches, make_loss
-from .. import machine
-from ..check import preflight
-from ..common import one_line_errors, replaced, say
-from .options import LossOptions, add_flags
-from .teacher import CachedModel, Teacher
-from .token_mean import scale_gradient, with_token_weights
+from ..._arguments.hints import Hints
+from ..._arguments.labels import as_labels
+from ..._lazy.logits import LogitsGraph
+from ..._lm.batches import bound_on_counted, counted_targets
+from ..._lm.examples import Example, Templater, fingerprint, now
+from ..._lm.objective import Objective
+from ..._lm.package import progress
+from ..._lm.records import Records
+from ..._teacher_cache.teacher import Teacher
+from ..._training.batches import BLANK, Batch, in_groups, pad
+from ..fine_tuning import FineTuning, say_test_line
+from . import options
+from .teacher import GivenTeacher
 
-Loss = Callable[..., tuple[mx.array, mx.array]]
+_CROSS_ENTROPY = Objective(0.0, 0.0, 0.0, 1.0, "kl", None)
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str]) -> None:
     call = Call("lora")
-    with one_line_errors(call):
-        lora = import_mlx_lm(call, "lora")
-        parser, stock_run = lora.build_parser(), lora.run
-        parser.prog = "python -m mlx_losses lora"
-        add_flags(parser)
-        parsed = parser.parse_args(arguments)
-        flags = dict(vars(parsed))  # Before mlx-lm adds its config file and its defaults.
+    settings, objective = options.read(call, arguments)
+    tuning, args = FineTuning(call, settings), settings.args
+    given = GivenTeacher.read(call, args, tuning.source) if args.train else None
+    run = tuning.start(given.inputs if given else {}) if args.train else None
+    if run is None:
+        tuning.load_adapters()
+    date = settings.date or (given and given.cache and given.cache.date) or now()
+    templater = Templater(call, tuning.source, date, args.max_seq_length)
+    splits = {
+        name: _tokenize(tuning, templater, name, records)
+        for name, records in tuning.read_data().items()
+    }
+    plain = _NextToken(tuning, _CROSS_ENTROPY)
+    if run:
+        train, valid = splits["train"], splits["valid"]
+        contents = {
+            "the data": fingerprint(train),
+            "the teacher": given.fingerprint if given else None,
+        }
+        tuning.identify(run, contents, date)
+        _ranks.say(f"Loss: {options.describe(settings, objective)}")
+        with tuning.output.opened(tuning.needed_bytes()):
+            callback = tuning.callback()
+            training, validation = _NextToken(tuning, objective), plain
+            if given:
+                teacher, has_valid = given.load(
+                    tuning.source, [train, valid], args.max_seq_length, date
+                )
+                training = _NextToken(tuning, replace(objective, classes=given.classes), teacher)
+                if has_valid:
+                    scoring = replace(_CROSS_ENTROPY, classes=given.classes)
+                    validation = _NextToken(tuning, scoring, teacher)
+            tuning.load()
+            order = tuning.order(training.batches(train), validation.batches(valid))
+            tuning.train(run, order, training.loss, validation.loss, callback)
+    else:
+        tuning.load()
+    if args.test:
+        loss = tuning.test(tuning.test_batches(plain.batches(splits["test"])), plain.loss)["loss"]
+        say_test_line(loss, loss)
 
-        def run(args: SimpleNamespace) -> None:
-            options = LossOptions.read(call, args, flags, known=lora.CONFIG_DEFAULTS)
-            if args.train:
-                say(f"Loss: {options}")
-            hooks = _Hooks(lora, options, Teacher.prepare(call, args, options))
-            with replaced(
-                lora, train_model=hooks.train_model, train=hooks.train, evaluate=hooks.evaluate
-            ):
-                stock_run(args)
 
-        with replaced(
-            lora, build_parser=lambda: SimpleNamespace(parse_args=lambda: parsed), run=run
-        ):
-            lora.main()
-    return 0
+def _tokenize(
+    tuning: FineTuning, templater: Templater, split: str, records: Records
+) -> list[Example]:
+    """Tokenizes a split, and says what it has lost."""
+    args, limit = tuning.args, f"--max-seq-length {tuning.args.max_seq_length}"
+    if not records:
+        return []
+    # mlx-lm means to sort by length, but takes a record's number of keys for that.
+    ordered = sorted(records, key=lambda record: len(record.fields))
+    shown = progress(ordered, f"Tokenizing {split}") if len(ordered) > 5000 else ordered
+    examples = [templater.example(record, args.mask_prompt) for record in shown]
+    useful = [example for example in examples if example.count()]
+    cut, empty = sum(example.was_cut for example in examples), len(examples) - len(useful)
+    summary = f"{len(examples)} records, {cut} cut to {limit}, {empty} with no token to learn"
+    if not useful and split != "valid":
+        raise tuning.call.error(f"No record of the {split} set has a token to learn: {summary}.")
+    _ranks.say(f"{split.capitalize()} set: {summary}.")
+    longest = max(len(example.tokens) for example in examples)
+    tuning.source.warn_if_too_long(longest - 1, f"the {split} set has a record of {longest}")
+    # In mlx-lm's batches, a record with nothing to learn keeps its place.
+    return examples if useful and not args.token_mean else useful
 
 
-class _Hooks:
-    """Takes the place of three functions of mlx-lm's command."""
+@dataclass(frozen=True)
+class _NextToken:
+    """An objective on each next token, and the batches that its loss takes."""
 
-    def __init__(self, lora: Any, options: LossOptions, teacher: Teacher | None) -> None:
-        self._stock = SimpleNamespace(**vars(lora))
-        self._options, self._teacher = options, teacher
-        self._classes: int | None = None
+    tuning: FineTuning
+    objective: Objective
+    teacher: Teacher | None = None
 
-    def train_model(self, args: SimpleNamespace, model: Any, *rest: Any) -> None:
-        """Sees that student and teacher fit together, before mlx-lm writes any file."""
-        if self._teacher:
-            self._classes = self._teacher.shared_classes(model)
-        self._stock.train_model(args, model, *rest)
+    def batches(self, examples: list[Example]) -> list[Batch]:
+        args, batches = self.tuning.args, []
+        for group in in_groups(examples, args.batch_size):
+            counts = [
+                e.count(args.train_on_pad and len(e.tokens) < args.max_seq_length) for e in group
+            ]
+            batches.append(Batch(partial(self._arguments, group), counts, sum(counts)))
+        return batches
 
-    def train(self, model: Any, args: Any, **keywords: Any) -> None:
-        options = self._options
-        teacher: Any = self._teacher.model if self._teacher else None
-        shaping = options.shaping | {"teacher": teacher, "classes": self._classes}
-        for_training, for_validation = self._loss(model, **shaping), self._loss(model)
+    def _arguments(self, group: Sequence[Example]) -> tuple[Any, ...]:
+        args = self.tuning.args
+        tokens, lengths = pad(_ranks.own_share(group) or [BLANK], args.max_seq_length)
+        bound = bound_on_counted(self.tuning.call, tokens, lengths, args.train_on_pad)
+        return tokens, lengths, bound, self.teacher and self.teacher.states(tokens, lengths)
 
-        def batches(loop: bool = False, **settings: Any) -> Iterator[tuple[Any, ...]]:
-            """Yields our batches. In training, which loops, each ends with two more entries."""
-            each = iterate_batches(loop=loop, **settings)
-            if not loop:
-                yield from each
-                return
-            weighted: Iterator[Any] = ((batch, None) for batch in each)
-            if options.token_mean:
-                accumulated = args.grad_accumulation_steps
-                weighted = with_token_weights(each, accumulated, options.train_on_pad)
-            for batch, weight in weighted:
-                is_cached = isinstance(teacher, CachedModel)
-                yield *batch, weight, teacher.states_of(*batch[:2]) if is_cached else None
-
-        def loss(model: Any, *batch: Any) -> tuple[mx.array, mx.array]:
-            # mlx-lm validates with the loss that it trains with, but in evaluation mode.
-            if not model.training:
-                return for_validation(model, *batch)
-            *own, weight, states = batch
-            if states is not None:
-                teacher.states = states
-            value, count = for_training(model, *own)
-            return value if weight is None else scale_gradient(value, weight), count
-
-        self._stock.train(model, args=args, loss=loss, iterate_batches=batches, **keywords)
-
-    def evaluate(self, model: Any, **keywords: Any) -> Any:
-        return self._stock.evaluate(model, loss=self._loss(model), **keywords)
-
-    def _loss(self, model: Any, **shaping: Any) -> Loss:
-        pad, size = self._options.train_on_pad, self._options.chunk_size
-        loss = make_loss(model, train_on_pad=pad, chunk_size=size, **shaping)
-        if machine.uses_gpu():
-            # In evaluation mode, which mlx-lm sets again as it needs, dropout draws no numbers.
-            model.eval()
-            value, _ = loss(model, mx.zeros((1, 3), mx.int32), mx.array([[0, 3]]))
-            preflight.check_or_exit("lora", value)
-        return loss
+    def loss(
+        self, tokens: mx.array, lengths: mx.array, bound: int, states: Any
+    ) -> dict[str, mx.array]:
+        call, args, inputs = self.tuning.call, self.tuning.args, tokens[:, :-1]
+        counted = counted_targets(call, tokens, lengths, args.train_on_pad)
+        logits = [self.tuning.logits(inputs, hints := Hints(args.chunk_size, bound))]
+        if self.teacher:
+            logits.append(LogitsGraph.read(call, self.teacher.logits(inputs, states), hints))
+        labels = mx.where(counted, as_labels(call, tokens[:, 1:], None), -1)
+        return self.objective.means(call, logits, labels)

@@ -1,79 +1,60 @@
-"""The teacher of a fine-tune: a second model in memory, or its cache."""
+"""The teacher that `lora` was given: a second model, its cache, or both."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
-import mlx.core as mx
-import mlx.nn as nn
-import numpy as np
-
+from ... import _ranks
 from ..._arguments.call import Call
-from ..._lm.checkpoint import Checkpoint
-from ..._lm.logits import count_classes
-from ..._lm.package import import_mlx_lm
-from ..._lm.vocabulary import Vocabulary, shared_classes
-from ..._teacher_cache.cache import Passage, TeacherCache
-from .options import LossOptions
-
-
-class CachedModel(nn.Module):
-    """Stands in for the teacher. It gives the logits of `states`, whatever tokens it is given."""
-
-    def __init__(self, cache: TeacherCache) -> None:
-        super().__init__()
-        self.cache, self.head = cache, cache.head
-        self.states = cache.blank((1, 2))
-
-    def states_of(self, batch: mx.array, lengths: mx.array) -> mx.array:
-        offsets, ends = np.array(lengths).T
-        return self.cache.hidden_of_batch(batch[:, :-1], map(_first_scored, offsets), ends)
-
-    def __call__(self, tokens: mx.array) -> mx.array:
-        return self.head(self.states)
+from ..._files.writing import Inputs
+from ..._lm.examples import Example
+from ..._lm.model_folder import ModelFolder
+from ..._lm.vocabulary import shared_classes
+from ..._teacher_cache.cache import TeacherCache
+from ..._teacher_cache.teacher import CachedTeacher, LiveTeacher, Teacher, passage_of
 
 
 @dataclass(frozen=True)
-class Teacher:
+class GivenTeacher:
     call: Call
-    model: Any
-    vocabulary: Vocabulary
-    student_vocabulary: Vocabulary
+    source: ModelFolder | None
+    cache: TeacherCache | None
+    fingerprint: str
+    classes: int | None  # That the divergence is taken over, if the heads are padded differently.
 
     @staticmethod
-    def prepare(call: Call, args: SimpleNamespace, options: LossOptions) -> "Teacher | None":
-        """Checks the tokenizers, then loads the teacher or fills its cache."""
-        if not (args.train and (options.teacher or options.teacher_cache)):
+    def read(call: Call, args: SimpleNamespace, student: ModelFolder) -> "GivenTeacher | None":
+        """Checks that the teacher fits the student. It loads no weight."""
+        source = cache = None
+        if args.teacher:
+            source = ModelFolder(call, "--teacher", args.teacher, args.trust_remote_code)
+        if args.teacher_cache:
+            cache = TeacherCache(call, Path(args.teacher_cache), source, "--teacher")
+        if (known := cache or source) is None:
             return None
-        student = Checkpoint(call, "--model", args.model, args.trust_remote_code)
-        live = Checkpoint(call, "--teacher", options.teacher or "", args.trust_remote_code)
-        if not options.teacher_cache:
-            live.vocabulary.check_agrees(call, student.vocabulary)
-            return Teacher(call, live.load(), live.vocabulary, student.vocabulary)
-        given = live if options.teacher else None
-        cache = TeacherCache(call, Path(options.teacher_cache), given, "--teacher")
-        cache.vocabulary.check_agrees(call, student.vocabulary)
-        cache.fill(_passages(call, args, student))
-        return Teacher(call, CachedModel(cache), cache.vocabulary, student.vocabulary)
-
-    def shared_classes(self, student: Any) -> int | None:
-        widths = count_classes(self.call, student), count_classes(self.call, self.model)
-        return shared_classes(
-            self.call, self.student_vocabulary, widths[0], self.vocabulary, widths[1]
+        known.vocabulary.check_agrees(call, student.vocabulary)
+        classes = shared_classes(
+            call, student.vocabulary, student.classes, known.vocabulary, known.classes
         )
+        return GivenTeacher(call, source, cache, known.fingerprint, classes)
 
+    @property
+    def inputs(self) -> Inputs:
+        return {
+            "the teacher": self.source.files if self.source else [],
+            "--teacher-cache": self.cache.files if self.cache else [],
+        }
 
-def _passages(call: Call, args: SimpleNamespace, student: Checkpoint) -> list[Passage]:
-    """Lists the training set's inputs, as mlx-lm's batches will hold them."""
-    dataset = import_mlx_lm(call, "tuner.datasets").load_dataset(args, student.tokenizer)[0]
-    examples = (dataset.process(dataset[i]) for i in range(len(dataset)))
-    return [
-        Passage.of(tokens[: args.max_seq_length - 1], _first_scored(offset))
-        for tokens, offset in examples
-    ]
-
-
-def _first_scored(offset: int) -> int:
-    """Returns the position that predicts the first token after a prompt of this length."""
-    return max(offset - 1, 0)
+    def load(
+        self, student: ModelFolder, splits: list[list[Example]], longest: int, date: str
+    ) -> tuple[Teacher, bool]:
+        """Loads the teacher or fills its cache. Also says whether it has the validation set."""
+        if self.cache is None:
+            assert self.source
+            return LiveTeacher.load(self.call, self.source), True
+        train, valid = ([passage_of(example, longest) for example in split] for split in splits)
+        is_outdated = self.cache.is_outdated(student)
+        self.cache.fill(train + valid if self.source and not is_outdated else train, date)
+        if is_outdated:
+            _ranks.warn(self.call, self.cache.outdated)
+        return CachedTeacher(self.cache), self.cache.holds(valid)

@@ -1,0 +1,225 @@
+"""What `lora` and `dpo` share: mlx-lm's flags, its optimizers, and a folder of adapters."""
+
+import argparse
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.optimizers as optimizers
+import numpy as np
+
+from .. import _ranks
+from .._arguments.call import Call
+from .._arguments.hints import Hints
+from .._files.writing import Inputs
+from .._lazy.logits import LogitsGraph
+from .._lm.logits import LogitsReader, count_classes, new_kv_cache
+from .._lm.model_folder import ModelFolder
+from .._lm.package import import_mlx_lm, progress
+from .._lm.records import Data, Records
+from .._training import adapters
+from .._training.batches import Batch, Shuffler, first, shuffled
+from .._training.checkpoint import flat
+from .._training.loop import Job, Loop, evaluate
+from .._training.output import Output
+from .._training.reports import Reports
+from .._training.run import Run
+from .._training.settings import Settings, add_resume_flags
+from .._training.step import Loss, Stepper, checkpoint_layers, random_key
+from .check import preflight
+
+_OPTIMIZERS = {
+    "adam": optimizers.Adam,
+    "adamw": optimizers.AdamW,
+    "muon": optimizers.Muon,
+    "sgd": optimizers.SGD,
+    "adafactor": optimizers.Adafactor,
+}
+# The types of the keys that have no default. mlx-lm reads the last ones, but lists none of them.
+_TYPES = {
+    **dict.fromkeys(["resume_adapter_file", "config", "report_to", "project_name"], str),
+    **dict.fromkeys(["chat_feature", "completion_feature", "prompt_feature", "text_feature"], str),
+    **{"lr_schedule": dict, "hf_dataset": dict | list, "chunk_size": int},
+}
+
+
+def make_parser(call: Call, description: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = import_mlx_lm(call, "lora").build_parser()
+    parser.prog, parser.description = f"mlx_losses {call.function}", description
+    add_resume_flags(parser)
+    add = parser.add_argument
+    add(
+        "--token-mean",
+        action=argparse.BooleanOptionalAction,
+        help="Weigh every token (in dpo, every pair) of an update alike, as by default. With "
+        "--no-token-mean, every batch weighs alike, as in mlx-lm.",
+    )
+    add("--chunk-size", type=int, metavar="TOKENS", help="Whose logits are held at a time.")
+    return parser
+
+
+def read_settings(
+    call: Call,
+    parser: argparse.ArgumentParser,
+    arguments: list[str],
+    defaults: Mapping[str, Any],
+    types: Mapping[str, Any],
+) -> Settings:
+    """Reads mlx-lm's settings, and the command's own: with `defaults`, or else with `types`."""
+    types = {**_TYPES, **types}
+    stock = import_mlx_lm(call, "lora").CONFIG_DEFAULTS
+    defaults = {**dict.fromkeys(types), **stock, "token_mean": True, **defaults}
+    return Settings.read(call, parser, arguments, defaults, types, "adapter_path")
+
+
+class FineTuning:
+    """The parts of one command. Making it reads no weight, and changes no file."""
+
+    def __init__(self, call: Call, settings: Settings) -> None:
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")
+        self.call, self.settings, self.args = call, settings, (args := settings.args)
+        self.source = ModelFolder(call, "--model", args.model, args.trust_remote_code)
+        self.data = Data(call, "--data", args.data, vars(args))
+        self.output = Output(call, "--adapter-path", Path(args.adapter_path), adapters.PATTERNS)
+        self._reader = LogitsReader("model")
+
+    @cached_property
+    def model(self) -> Any:
+        """The model, whose weights stay on disk until they are needed."""
+        _ = self.source.needs_kv_cache  # Finding out may load a copy, which is then gone.
+        return self.source.open()[0]
+
+    def logits(self, inputs: mx.array, hints: Hints) -> LogitsGraph:
+        kv_cache = new_kv_cache(self.call, self.model, self.source.needs_kv_cache)
+        return self._reader.read(self.call, self.model, inputs, hints, kv_cache)
+
+    def start(self, inputs: Inputs) -> Run:
+        """Checks the output folder and the settings of the training, and adds the adapters."""
+        call, args = self.call, self.args
+        inputs = {str(self.source): self.source.files, str(self.data): self.data.files, **inputs}
+        inputs["--config"] = [Path(args.config)] if args.config else []
+        earlier = Path(args.resume_adapter_file or "")
+        continues = earlier.is_file() and any(map(earlier.samefile, self.output.held()))
+        run = Run(call, self.settings, self.output, inputs, [adapters.NUMBERED], continues)
+
+        usual = import_mlx_lm(call, "lora").CONFIG_DEFAULTS["lora_parameters"]
+        adapters.read_shape(call, self.settings, usual, len(self.model.layers))
+        mx.random.seed(args.seed)
+        adapters.add(call, self.model, args.fine_tune_type, args.num_layers, args.lora_parameters)
+        self._random_key = random_key()
+        with call.explaining("The model does not run with these adapters: choose other keys"):
+            count_classes(call, self.model)
+        self._optimizer = self._make_optimizer()
+        # The numbered files of a run that continues go on after the earlier one's.
+        self._numbered_from = adapters.last_number(self.output.held()) if continues else 0
+        return run
+
+    def read_data(self) -> dict[str, Records]:
+        wanted = ["train", "valid"] * self.args.train + ["test"] * self.args.test
+        splits = self.data.read(wanted)
+        if self.args.test and not splits["test"]:
+            raise self.call.error(f"--test needs a test set, and {self.data} has none.")
+        if self.args.train and not splits["valid"]:
+            _ranks.warn(self.call, f"{self.data} has no validation set, so none is run.")
+        return splits
+
+    def identify(self, run: Run, contents: dict[str, str | None], date: str) -> None:
+        """Decides whether the run goes on, and if not loads any weights that it starts from."""
+        contents = {"the model": self.source.fingerprint, **contents}
+        run.identify(contents, {"date": date, "numbered_from": self._numbered_from})
+        if self.args.resume_adapter_file and not run.resumed:
+            _ranks.say(f"Loading fine-tuned weights from {self.args.resume_adapter_file}")
+            adapters.load_weights(self.call, self.model, Path(self.args.resume_adapter_file))
+
+    def order(self, train: list[Batch], valid: list[Batch]) -> Shuffler:
+        args = self.args
+        return Shuffler(train, valid, args.batch_size, args.seed, args.steps_per_eval)
+
+    def needed_bytes(self) -> int:
+        """Estimates one save: two copies of the weights, and a checkpoint with two moments."""
+        return 5 * sum(array.nbytes for array in flat(self.model.trainable_parameters()).values())
+
+    def callback(self) -> Any:
+        args, callbacks = self.args, import_mlx_lm(self.call, "tuner.callbacks")
+        with self.call.explaining(f"--report-to {args.report_to} cannot be used"):
+            return _ranks.is_first() and callbacks.get_reporting_callbacks(
+                args.report_to, args.project_name, args.adapter_path, self.settings.to_save
+            )
+
+    def load(self) -> None:
+        import_mlx_lm(self.call, "utils").maybe_set_recommended_wired_limit()
+        with self.call.explaining(f"{self.source} cannot be loaded"):
+            mx.eval(self.model.parameters())
+
+    def train(
+        self, run: Run, order: Shuffler, loss: Loss, validation_loss: Loss, callback: Any
+    ) -> None:
+        call, args, model = self.call, self.args, self.model
+        ui = import_mlx_lm(call, "cli_ui")
+        if _ranks.is_first():
+            ui.print_lora_run_header(ui.make_console(), args)
+        import_mlx_lm(call, "tuner.utils").print_trainable_parameters(model)
+        if args.grad_checkpoint:
+            dropout = (args.lora_parameters or {}).get("dropout", 0)
+            checkpoint_layers(call, model, dropout, self.source.needs_kv_cache)
+        preflight.check_on_a_gpu(call.function, model, loss, next(order.training()))
+
+        def write_result(folder: Path, step: int | None) -> None:
+            number = step and step + run.notes["numbered_from"]
+            adapters.write(folder, model, self.settings.to_save, number)
+
+        job = Job(
+            Stepper(model, self._optimizer, loss, compiles=True),
+            order.training(),
+            first(order.validation(), args.val_batches),
+            validation_loss,
+            write_result,
+            args.grad_accumulation_steps,
+            weighs_terms=args.token_mean,
+            most_cached_bytes=args.clear_cache_threshold,
+        )
+        # Loading other models has drawn from the stream, which dropout goes on with.
+        mx.random.seed(self._random_key)
+        Loop(call, run, job, Reports(ui.TrainUI(args.iters, _ranks.group().rank()), callback)).run()
+        _ranks.say(f"Saved {self.output.path / adapters.WEIGHTS}")
+
+    def load_adapters(self) -> None:
+        """Puts the output folder's adapters on the model, for a test without training."""
+        if not self.args.adapter_path:
+            return
+        if not (self.output.path / adapters.WEIGHTS).is_file():
+            raise self.call.error(
+                f'{self.output} holds no adapters. To test the model alone, pass --adapter-path "".'
+            )
+        with self.call.explaining(f"{self.output} does not fit {self.source}, or is broken"):
+            import_mlx_lm(self.call, "utils").load_adapters(self.model, self.args.adapter_path)
+
+    def test_batches(self, batches: list[Batch]) -> list[Batch]:
+        random = np.random.RandomState(self.args.seed)
+        return first(shuffled(batches, self.args.batch_size, random), self.args.test_batches or -1)
+
+    def test(self, batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
+        preflight.check_on_a_gpu(self.call.function, self.model, loss, batches[0])
+        figures = evaluate(self.model, loss, progress(batches, "Calculating loss..."))
+        if math.isnan(figures["loss"]):
+            raise self.call.error("The test loss is NaN, so the model or its adapters are broken.")
+        return figures
+
+    def _make_optimizer(self) -> Any:
+        call, args, name = self.call, self.args, self.args.optimizer.lower()
+        call.choice("optimizer", name, list(_OPTIMIZERS))
+        rate = float(args.learning_rate)
+        if args.lr_schedule:
+            with call.explaining(f"lr_schedule {args.lr_schedule} cannot be used"):
+                rate = import_mlx_lm(call, "tuner.utils").build_schedule(args.lr_schedule)
+        with call.explaining(f"optimizer_config cannot be used for {name}"):
+            return _OPTIMIZERS[name](learning_rate=rate, **args.optimizer_config.get(name) or {})
+
+
+def say_test_line(loss: float, log_perplexity: float) -> None:
+    with np.errstate(over="ignore"):
+        _ranks.say(f"Test loss {loss:.3f}, Test ppl {np.exp(log_perplexity):.3f}.")

@@ -1,0 +1,1 @@
+"""How the commands read a user's files, and how they write without losing any."""

@@ -1,0 +1,119 @@
+"""What `lora` and `dpo` train: adapters, or a model's last layers."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from .._arguments.call import Call, is_float
+from .._lm.package import import_mlx_lm
+from .checkpoint import flat
+from .settings import Settings
+
+WEIGHTS, CONFIG = "adapters.safetensors", "adapter_config.json"
+NUMBERED = "[0-9]*_adapters.safetensors"
+PATTERNS = (WEIGHTS, CONFIG, NUMBERED)
+
+_KINDS = ("lora", "dora", "full")
+
+
+def read_shape(call: Call, settings: Settings, usual: dict[str, Any], layers: int) -> None:
+    """Completes the settings that say what is trained, from `usual` and from any earlier run."""
+    args, given = settings.args, settings.given
+    chosen = given.get("lora_parameters", {})
+    if "alpha" in chosen and "scale" not in chosen:
+        raise call.error("lora_parameters has alpha, and mlx-lm reads scale: alpha over the rank.")
+    if settings.checkpoint and settings.is_taken_over:
+        args.lora_parameters = (settings.checkpoint.settings.get("lora_parameters") or {}) | chosen
+    elif args.resume_adapter_file:
+        _take_over(call, settings, Path(args.resume_adapter_file))
+    call.choice("fine_tune_type", args.fine_tune_type, _KINDS)
+    if "num_layers" not in given:
+        args.num_layers = min(args.num_layers, layers)
+    if args.num_layers > layers:
+        raise call.error(f"--num-layers is {args.num_layers}, and the model has only {layers}.")
+    if args.fine_tune_type == "full":
+        args.lora_parameters = None
+        return
+    shape = args.lora_parameters = usual | (args.lora_parameters or {})
+    if call.integer("The rank", shape["rank"]) < 1:
+        raise call.error(f"The rank must be at least 1, not {shape['rank']}.")
+    call.number("The scale", shape["scale"])
+    if not 0 <= call.number("The dropout", shape["dropout"]) < 1:
+        raise call.error(f"The dropout must be in [0, 1), not {shape['dropout']}.")
+
+
+def _take_over(call: Call, settings: Settings, weights: Path) -> None:
+    """Takes rank, scale and layers from the config beside `weights`."""
+    args, given, path = settings.args, settings.given, weights.with_name(CONFIG)
+    chosen = given.get("lora_parameters", {})
+    if not weights.is_file():
+        raise call.error(f"--resume-adapter-file {weights} is no file.")
+    if not path.exists():
+        if args.fine_tune_type != "full" and "scale" not in chosen:
+            raise call.error(
+                f"--resume-adapter-file {weights} has no {CONFIG} beside it, so its scale is "
+                "unknown. Give its lora_parameters in a --config file."
+            )
+        return
+    with call.explaining(f"{path} is broken"):
+        config = {"fine_tune_type": "lora"} | json.loads(path.read_bytes())
+        shape = dict(config.get("lora_parameters") or {})
+        earlier = {"fine_tune_type": config["fine_tune_type"], **shape}
+        layers = int(config["num_layers"])
+    for key in ("fine_tune_type", "rank", "scale"):
+        if (asked := (given | chosen).get(key)) is not None and asked != earlier.get(key, asked):
+            raise call.error(
+                f"--resume-adapter-file {weights} was trained with {key} {earlier[key]!r}, not "
+                f"{asked!r}."
+            )
+    args.fine_tune_type, args.lora_parameters = config["fine_tune_type"], shape | chosen
+    args.num_layers = given.get("num_layers", layers)
+
+
+def add(call: Call, model: Any, kind: str, layers: int, shape: dict[str, Any] | None) -> None:
+    """Freezes a model, but for new adapters in its last layers, or for those layers themselves."""
+    model.freeze()
+    with call.explaining(f"The model cannot take {kind} adapters"):
+        if kind == "full":
+            for layer in model.layers[-max(layers, 0) :]:
+                layer.unfreeze()
+        else:
+            utils = import_mlx_lm(call, "tuner.utils")
+            utils.linear_to_lora_layers(model, layers, shape, use_dora=kind == "dora")
+    if not (trained := flat(model.trainable_parameters())):
+        raise call.error("Nothing would be trained: the keys of lora_parameters name no layer.")
+    if not all(map(is_float, trained.values())):
+        raise call.error("--fine-tune-type full cannot train a quantized model. Use lora or dora.")
+
+
+def load_weights(call: Call, model: Any, path: Path) -> None:
+    """Starts the trained parameters from a file, each of whose weights must fit one."""
+    with call.explaining(f"--resume-adapter-file {path} cannot be read"):
+        weights: Any = mx.load(path, "safetensors")
+        mx.eval(weights)
+    shapes = {name: array.shape for name, array in flat(model.trainable_parameters()).items()}
+    misfits = sorted(name for name, array in weights.items() if shapes.get(name) != array.shape)
+    if not weights:
+        raise call.error(f"--resume-adapter-file {path} holds no weights.")
+    if misfits:
+        raise call.error(
+            f"--resume-adapter-file {path} does not fit what this run trains: {len(misfits)} of "
+            f"its weights have no place, such as {misfits[0]}."
+        )
+    model.load_weights(list(weights.items()), strict=False)
+
+
+def write(folder: Path, model: Any, config: dict[str, Any], number: int | None = None) -> None:
+    """Writes what mlx-lm loads, and a numbered copy of the weights if there is a `number`."""
+    (folder / CONFIG).write_text(json.dumps(config, indent=4, sort_keys=True))
+    for name in [WEIGHTS, *([] if number is None else [f"{number:07d}_{WEIGHTS}"])]:
+        with (folder / name).open("wb") as file:
+            mx.save_safetensors(file, flat(model.trainable_parameters()))
+
+
+def last_number(paths: list[Path]) -> int:
+    numbers = (re.match(r"\d+", path.name) for path in paths)
+    return max((int(number[0]) for number in numbers if number), default=0)

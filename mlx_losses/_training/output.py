@@ -1,0 +1,100 @@
+"""The folder that a run writes. Whatever it held still loads until a new result is whole."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import _ranks
+from .._arguments.call import Call
+from .._files.writing import Inputs, locked, replace_file, replacing_files, spare_inputs
+from . import checkpoint
+
+METRICS = "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Output:
+    call: Call
+    flag: str
+    path: Path
+    patterns: Sequence[str]  # Of the names of a result's files.
+
+    def __str__(self) -> str:
+        return f"{self.flag} {self.path}"
+
+    def held(self, *patterns: str) -> list[Path]:
+        """Lists the files that match `patterns`, or else those of a result."""
+        paths = {path for pattern in patterns or self.patterns for path in self.path.glob(pattern)}
+        return sorted(path for path in paths if path.exists())
+
+    def check(self, inputs: Inputs, may_replace: bool) -> None:
+        """Raises unless the run can write here, and loses nothing by it. Nothing is changed."""
+        nearest = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        if not nearest.is_dir() or (self.path.is_symlink() and nearest != self.path):
+            raise self.call.error(f"{self} must be a folder, and {nearest} is none.")
+        held = self.held(*self.patterns, checkpoint.NAME, METRICS)
+        spare_inputs(self.call, str(self), [self.path, *held], inputs)
+        for path in held:
+            if path.is_dir():
+                raise self.call.error(f"{self} holds a folder named {path.name}.")
+            if not (may_replace or (path.name == METRICS and _is_our_log(path))):
+                resume = ", --resume to go on" if self.held(checkpoint.NAME) else ""
+                raise self.call.error(
+                    f"{self} holds an earlier result ({path.name}). Pass --overwrite to replace "
+                    f"it{resume}, or choose another folder."
+                )
+        with self._explaining(), tempfile.TemporaryFile(dir=nearest):
+            pass
+
+    @contextmanager
+    def opened(self, needed_bytes: int) -> Iterator[None]:
+        """Makes the folder, and keeps other runs out of it. If it stays empty, it is removed."""
+        is_new = not self.path.exists()
+        with ExitStack() as stack:
+            if _ranks.is_first():
+                with self._explaining():
+                    try:
+                        stack.enter_context(locked(self.path, waits=False))
+                    except BlockingIOError:
+                        raise self.call.error(f"{self} is in use by another run.") from None
+                if is_new:
+                    stack.callback(self._remove_if_empty)
+                if (free := shutil.disk_usage(self.path).free) < needed_bytes:
+                    raise self.call.error(
+                        f"{self} needs {needed_bytes / 1e6:,.1f} MB, and its disk has only "
+                        f"{free / 1e6:,.1f} MB free."
+                    )
+            yield
+
+    def save(self, write: Callable[[Path], object], outdated: Sequence[Path] = ()) -> None:
+        """Has `write` fill an empty folder, whose files all take their places at once."""
+        if _ranks.is_first():
+            names = [path.name for path in outdated]
+            with self._explaining(), replacing_files(self.path, names) as folder:
+                write(folder)
+
+    def log(self, metrics: list[str]) -> None:
+        if _ranks.is_first():
+            with self._explaining():
+                text = "".join(metrics).encode()
+                replace_file(self.path / METRICS, lambda file: file.write(text), ".metrics.partial")
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        return self.call.explaining(f"{self} cannot be written")
+
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
+
+
+def _is_our_log(path: Path) -> bool:
+    """Says whether a run wrote this. Alone in a folder, it is of one that saved nothing."""
+    try:
+        with path.open("rb") as file:
+            return bool(json.loads(file.readline(1000)).keys() >= {"step", "split", "tokens"})
+    except (OSError, ValueError, AttributeError):
+        return False
