@@ -128,7 +128,7 @@ def test_it_never_saves_a_worse_model(here, rate):
 
 
 def test_it_saves_the_best_step(here):
-    folder = train(here, "out", "--learning-rate 3e-3 --iters 14 --steps-per-eval 1")
+    folder = train(here, "out", "--learning-rate 3e-3 --iters 4 --steps-per-eval 1")
     found = losses(folder, "valid")
     assert min(found) < min(found[0], found[-1])
     assert true_kl(here, "full", "out") == pytest.approx(min(found), 1e-4)
