@@ -47,10 +47,16 @@ list(FILTER sources EXCLUDE REGEX "/metal/|/cuda[/.]|/cpu/kernels")
 
 # NB_DOMAIN lets `mx.array` pass between MLX's module and ours.
 nanobind_add_module(_core NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN mlx NOMINSIZE ${sources})
-# Most of the time to compile a file would go into MLX's headers.
-set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-# Apple's headers define macros with common names.
-set_source_files_properties(csrc/backend/metal/launcher.cpp
+# Most of the time to compile a file would go into MLX's headers. Batches share them, and still let
+# an edit compile only a part again.
+set_target_properties(_core nanobind-static PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+target_precompile_headers(_core PRIVATE <functional> <map> <unordered_set> <mlx/primitives.h>
+  <mlx/ops.h> <mlx/transforms.h>)
+# This code builds graphs, and no loop over logits is in it.
+target_compile_options(_core PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(nanobind-static PRIVATE $<$<CONFIG:Release>:-O1>)
+# The bindings take the longest, and Apple's headers define macros with common names.
+set_source_files_properties(csrc/bindings.cpp csrc/backend/metal/launcher.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 find_package(Threads REQUIRED)
 target_link_libraries(_core PRIVATE mlx settings Threads::Threads)
@@ -63,6 +69,10 @@ function(add_cpu_kernels set)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     # GCC would undo the interleaving of a pack's vectors.
     target_compile_options(kernels_${set} PRIVATE -fno-tree-ter -fschedule-insns -fsched-pressure)
+    # These passes take a third of its time, and gain nothing on code that is in vectors already.
+    target_compile_options(kernels_${set} PRIVATE $<$<CONFIG:Release>:-O2> -fno-tree-vectorize
+      -fno-tree-pre -fno-tree-vrp -fno-code-hoisting -fno-gcse -fno-rerun-cse-after-loop
+      -fno-schedule-insns2)
   endif()
   target_link_libraries(kernels_${set} PRIVATE settings)
   target_link_libraries(_core PRIVATE kernels_${set})

@@ -7,10 +7,11 @@ WERROR ?= OFF
 
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc metal tests -name '*.h' -o -name '*.cpp' -o -name metal_stdlib)
-BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard cmake/*.*) $(filter-out tests/%,$(CXX_FILES))
+BUILD_FILES := CMakeLists.txt $(wildcard cmake/*.cmake) $(filter-out tests/%,$(CXX_FILES))
+BUILD_DIR := .venv/build
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: demo build test test-all lint bench
+.PHONY: demo build test test-slow test-all lint bench
 
 demo: .venv/built
 	$(BIN)/python examples/char_lm.py
@@ -19,6 +20,9 @@ build: .venv/built .venv/group-quick-test
 
 test: build
 	$(PYTEST) -m 'not slow'
+
+test-slow: .venv/built .venv/group-test
+	$(PYTEST) -m slow
 
 test-all: .venv/built .venv/group-test
 	$(PYTEST)
@@ -37,8 +41,16 @@ bench: .venv/built
 	$(BIN)/pip install --quiet 'pip>=25.1'
 	touch $@
 
-.venv/built: .venv/created $(BUILD_FILES)
-	$(BIN)/pip install --quiet --no-compile -e '.[$(BACK_END),examples]' -Ccmake.define.MLX_LOSSES_WERROR=$(WERROR)
+# Without pip's isolation, the build's tools stay, and so CMake can compile only what has changed.
+.venv/installed: .venv/created pyproject.toml
+	$(BIN)/pip install --quiet --no-compile --group build 'mlx[$(BACK_END)]'
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-compile --no-build-isolation \
+		-e '.[$(BACK_END),examples]' -Cbuild-dir=$(BUILD_DIR) -Ccmake.define.MLX_LOSSES_WERROR=$(WERROR)
+	touch $@ .venv/built
+
+.venv/built: .venv/installed $(BUILD_FILES)
+	$(BIN)/cmake --build $(BUILD_DIR)
+	$(BIN)/cmake --install $(BUILD_DIR) --prefix .venv/lib/python*/site-packages > /dev/null
 	touch $@
 
 .venv/group-%: .venv/created pyproject.toml

@@ -4,8 +4,6 @@
 
 enum { kPackSize = kPackWidth * kLanes };
 
-#define EACH(i) UNROLL for (int i = 0; i < kPackWidth; ++i)
-
 // GCC keeps a const struct in memory, unless it has a mutable member.
 #if defined(__GNUC__) && !defined(__clang__)
 #define IN_REGISTERS mutable
@@ -23,7 +21,7 @@ struct Mask {
 
 #define RETURN_EACH(Result, expression) \
   Result result;                        \
-  EACH(i) result.at[i] = expression;    \
+  EACH(result.at[i] = expression);      \
   return result;
 
 INLINE Pack repeat(Lanes x) {
@@ -115,18 +113,18 @@ INLINE Pack pack_indices() {
 
 INLINE bool any(Mask mask) {
   bool found = false;
-  EACH(i) found = any(mask.at[i]) || found;
+  EACH(found = any(mask.at[i]) || found);
   return found;
 }
 
 INLINE Lanes lane_sum(Pack x) {
   Lanes sum = x.at[0];
-  UNROLL for (int i = 1; i < kPackWidth; ++i) sum = sum + x.at[i];
+  EACH(sum = i == 0 ? sum : sum + x.at[i]);
   return sum;
 }
 
 INLINE Lanes lane_max(Pack x) {
   Lanes top = x.at[0];
-  UNROLL for (int i = 1; i < kPackWidth; ++i) top = max(top, x.at[i]);
+  EACH(top = i == 0 ? top : max(top, x.at[i]));
   return top;
 }

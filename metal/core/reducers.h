@@ -68,11 +68,11 @@ struct ArgMax {
 
   INLINE void add(Pack x, Pack indices) thread {
     if (any(top < lane_max(x))) {
-      EACH(i) {
+      EACH({
         const LaneMask ahead = top < x.at[i];
         top = where(ahead, x.at[i], top);
         first = where(ahead, indices.at[i], first);
-      }
+      });
     }
   }
 

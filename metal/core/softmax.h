@@ -152,11 +152,11 @@ struct SoftmaxReducer {
   }
 
   INLINE void add_capped(Pack x) thread {
-    EACH(i) {
+    EACH({
       const Lanes larger = max(x.at[i], running_max);
       x.at[i] = min(running_max, x.at[i]);
       running_max = larger;
-    }
+    });
     const LaneMask rises = 1.0f < (running_max - base) * scaling.scale;
     // A branch would not pay on a GPU, where some thread nearly always takes
     // it.

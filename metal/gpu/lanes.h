@@ -5,6 +5,12 @@ using LaneMask = bool;
 
 enum { kLanes = 1, kPackWidth = 8 };
 
+// Runs a statement for each value `i` of a pack.
+#define EACH(...)                               \
+  UNROLL for (int i = 0; i < kPackWidth; ++i) { \
+    __VA_ARGS__;                                \
+  }
+
 static constant constexpr bool kAlignsPacks = true;
 static constant constexpr bool kReversesSecondPass = true;
 
@@ -29,9 +35,9 @@ INLINE bool any(bool mask) {
 }
 
 INLINE void exp_in_place(thread float* pack) {
-  UNROLL for (int i = 0; i < kPackWidth; ++i) pack[i] = exp(pack[i]);
+  EACH(pack[i] = exp(pack[i]));
 }
 
 INLINE void exp2_in_place(thread float* pack) {
-  UNROLL for (int i = 0; i < kPackWidth; ++i) pack[i] = exp2(pack[i]);
+  EACH(pack[i] = exp2(pack[i]));
 }

@@ -45,7 +45,7 @@ INLINE float load_one(device T* from, int index) {
 template <typename T>
 INLINE void store(device T* to, int index, Pack values) {
   Block<T> block;
-  EACH(i) block.at[i] = static_cast<T>(values.at[i]);
+  EACH(block.at[i] = static_cast<T>(values.at[i]));
   *reinterpret_cast<device Block<T>*>(to + index) = block;
 }
 
@@ -67,9 +67,9 @@ load_range(device T* from, int index, int first, int end, float padding) {
 template <typename T>
 INLINE void
 store_range(device T* to, int index, int first, int end, Pack values) {
-  EACH(i) {
+  EACH({
     if (first <= i && i < end) {
       to[index + i] = static_cast<T>(values.at[i]);
     }
-  }
+  });
 }

@@ -66,6 +66,8 @@ def build(tmp_path_factory):
         "CMAKE_INSTALL_NAME_TOOL": "true",
         "CMAKE_TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
         "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+        # So that the commands can run in any order.
+        "CMAKE_DISABLE_PRECOMPILE_HEADERS": "ON",
         "MLX_LOSSES_WERROR": "ON",
         "MLX_ROOT": mlx_for_macos(MACOS_VERSIONS[0]),
         "Python_EXECUTABLE": sys.executable,
@@ -118,8 +120,8 @@ def objects(build):
 
 def test_every_source_but_cudas_is_built(build):
     built = {Path(entry["file"]) for entry in our_commands(build)}
-    (unity,) = build.rglob("unity_*.cxx")
-    built |= set(map(Path, re.findall(r'#include "(.*)"', unity.read_text())))
+    for unity in build.rglob("unity_*.cxx"):
+        built |= set(map(Path, re.findall(r'#include "(.*)"', unity.read_text())))
     cudas = {ROOT / "csrc/backend/cuda/launcher.cpp", ROOT / "csrc/mlx_internals/cuda.cpp"}
     assert set((ROOT / "csrc").rglob("*.cpp")) - built == cudas
 

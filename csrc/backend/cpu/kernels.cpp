@@ -2,8 +2,6 @@
 
 #include "csrc/backend/cpu/kernels.h"
 
-#include <memory>
-
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)

@@ -9,6 +9,18 @@ enum { kLanes = 8, kPackWidth = 4 };
 enum { kLanes = 4, kPackWidth = 4 };
 #endif
 
+// Runs a statement for each vector `i` of a pack. It is no loop, since GCC puts
+// a struct in registers before it unrolls loops, and only if every index is a
+// constant by then. With loops, the kernels take three times as long to
+// compile.
+#define AT(n, ...)       \
+  {                      \
+    constexpr int i = n; \
+    __VA_ARGS__;         \
+  }
+#define EACH(...) \
+  AT(0, __VA_ARGS__) AT(1, __VA_ARGS__) AT(2, __VA_ARGS__) AT(3, __VA_ARGS__)
+
 constexpr bool kAlignsPacks = false;
 constexpr bool kReversesSecondPass = false;
 constexpr float kInfinity = __builtin_inff();
@@ -104,7 +116,12 @@ INLINE Lanes min(Lanes a, Lanes b) {
 }
 
 // Several vectors go through each line together, which hides its latency.
-#define ALL UNROLL for (int i = 0; i < kCount; ++i)
+#define ALL(...)               \
+  if constexpr (kCount == 1) { \
+    AT(0, __VA_ARGS__)         \
+  } else {                     \
+    EACH(__VA_ARGS__)          \
+  }
 
 constexpr float kLn2 = 0.693147181f;
 // Adding this rounds to a whole number n, and leaves n with the exponent's bias
@@ -118,13 +135,13 @@ INLINE void
 finish_exp(Lanes (&r)[kCount], const Lanes (&rounded)[kCount], double unit) {
   const double square = unit * unit;
   Lanes series[kCount];
-  ALL series[i] = r[i] * float(0.00831247785 * square * square * unit) +
-      float(0.0418905508 * square * square);
-  ALL series[i] = series[i] * r[i] + float(0.166671163 * square * unit);
-  ALL series[i] = series[i] * r[i] + float(0.499992288 * square);
-  ALL series[i] = series[i] * r[i] + float(unit);
-  ALL series[i] = series[i] * r[i] + 1.0f;
-  ALL r[i] = series[i] * Lanes(Bits(rounded[i]) << 23);
+  ALL(series[i] = r[i] * float(0.00831247785 * square * square * unit) +
+          float(0.0418905508 * square * square));
+  ALL(series[i] = series[i] * r[i] + float(0.166671163 * square * unit));
+  ALL(series[i] = series[i] * r[i] + float(0.499992288 * square));
+  ALL(series[i] = series[i] * r[i] + float(unit));
+  ALL(series[i] = series[i] * r[i] + 1.0f);
+  ALL(r[i] = series[i] * Lanes(Bits(rounded[i]) << 23));
 }
 
 template <int kCount>
@@ -133,19 +150,21 @@ INLINE void exp2_in_place(Lanes (&x)[kCount]) {
   // One instruction each gives x - floor(x), and multiplies by 2^floor(x). The
   // fit between them is good to 1e-7. A subnormal result would be slow.
   Lanes r[kCount], series[kCount];
-  ALL r[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  ALL series[i] = r[i] * 0.00186713005f + 0.00901703071f;
-  ALL series[i] = series[i] * r[i] + 0.0557999127f;
-  ALL series[i] = series[i] * r[i] + 0.240164444f;
-  ALL series[i] = series[i] * r[i] + 0.693151295f;
-  ALL series[i] = series[i] * r[i] + 1.0f;
-  ALL x[i] = _mm512_maskz_scalef_ps(
-      _mm512_cmp_ps_mask(x[i], splat(-126.0f), _CMP_NLT_UQ), series[i], x[i]);
+  ALL(r[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
+  ALL(series[i] = r[i] * 0.00186713005f + 0.00901703071f);
+  ALL(series[i] = series[i] * r[i] + 0.0557999127f);
+  ALL(series[i] = series[i] * r[i] + 0.240164444f);
+  ALL(series[i] = series[i] * r[i] + 0.693151295f);
+  ALL(series[i] = series[i] * r[i] + 1.0f);
+  ALL(x[i] = _mm512_maskz_scalef_ps(
+          _mm512_cmp_ps_mask(x[i], splat(-126.0f), _CMP_NLT_UQ),
+          series[i],
+          x[i]));
 #else
   Lanes rounded[kCount];
-  ALL x[i] = max(splat(-127.0f), x[i]);
-  ALL rounded[i] = x[i] + kRounder;
-  ALL x[i] -= rounded[i] - kRounder;
+  ALL(x[i] = max(splat(-127.0f), x[i]));
+  ALL(rounded[i] = x[i] + kRounder);
+  ALL(x[i] -= rounded[i] - kRounder);
   finish_exp(x, rounded, kLn2);
 #endif
 }
@@ -153,14 +172,14 @@ INLINE void exp2_in_place(Lanes (&x)[kCount]) {
 template <int kCount>
 INLINE void exp_in_place(Lanes (&x)[kCount]) {
   Lanes rounded[kCount];
-  ALL x[i] = min(splat(89.0f), max(splat(-88.0f), x[i]));
-  ALL rounded[i] = x[i] * 1.44269504f + kRounder;
+  ALL(x[i] = min(splat(89.0f), max(splat(-88.0f), x[i])));
+  ALL(rounded[i] = x[i] * 1.44269504f + kRounder);
 #if defined(__x86_64__) && !defined(__FMA__)
   // Without a fused multiply-add, only a shortened ln 2 multiplies exactly.
-  ALL x[i] -= (rounded[i] - kRounder) * 0.693359375f;
-  ALL x[i] += (rounded[i] - kRounder) * 2.12194440e-4f;
+  ALL(x[i] -= (rounded[i] - kRounder) * 0.693359375f);
+  ALL(x[i] += (rounded[i] - kRounder) * 2.12194440e-4f);
 #else
-  ALL x[i] -= (rounded[i] - kRounder) * kLn2;
+  ALL(x[i] -= (rounded[i] - kRounder) * kLn2);
 #endif
   finish_exp(x, rounded, 1);
 }

@@ -76,13 +76,12 @@ INLINE void store(Pointer to, int64_t index, Pack values) {
   char* bytes = address(to, index);
   prefetch<Intent::write>(to, index, kWriteAhead);
   if (to.type == Type::float32) {
-    EACH(i) write_vector(bytes, i, values.at[i]);
+    EACH(write_vector(bytes, i, values.at[i]));
   } else if (to.type == Type::bfloat16) {
-    UNROLL for (int i = 0; i < kPackWidth; i += 2) {
-      write_vector(bytes, i / 2, to_bfloat16(values.at[i], values.at[i + 1]));
-    }
+    write_vector(bytes, 0, to_bfloat16(values.at[0], values.at[1]));
+    write_vector(bytes, 1, to_bfloat16(values.at[2], values.at[3]));
   } else {
-    EACH(i) write_vector(bytes, i, to_float16(values.at[i]));
+    EACH(write_vector(bytes, i, to_float16(values.at[i])));
   }
 }
 
@@ -108,7 +107,7 @@ INLINE Pack get_pack(const float* from) {
 }
 
 INLINE void put_pack(float* to, Pack values) {
-  EACH(i) write_vector(to, i, values.at[i]);
+  EACH(write_vector(to, i, values.at[i]));
 }
 
 // A row's tail goes through a whole pack on the stack. Inlined in every pass,

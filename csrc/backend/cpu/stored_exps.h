@@ -14,8 +14,14 @@ struct alignas(64) StoredExps {
 // Returns this thread's room for the exps of the inputs and of the targets.
 // Only the pages that rows reach are ever touched.
 NOINLINE StoredExps* rooms_for_exps() {
-  thread_local const std::unique_ptr<StoredExps[]> rooms(new StoredExps[2]);
-  return rooms.get();
+  // <memory> would take a second to compile, for each instruction set.
+  thread_local const struct Rooms {
+    StoredExps* both = new StoredExps[2];
+    ~Rooms() {
+      delete[] both;
+    }
+  } rooms;
+  return rooms.both;
 }
 
 struct StoredSoftmax : Softmax {
