@@ -49,14 +49,21 @@ def _needs_no_kernel(test):
     return mark and mark.kwargs.get("when", lambda **_: True)(**test.callspec.params)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Drops the cases that would run a reference formula under the name of a kernel."""
+    """Drops the cases that would run a reference formula under the name of a kernel.
+
+    It also marks those as slow that need OpenBLAS.
+    """
     kernels = {*KERNELS} - {*DEVICES}
 
     def is_misnamed(test):
         return _needs_no_kernel(test) and test.callspec.params["back_end"] in kernels
 
     items[:] = [test for test in items if not is_misnamed(test)]
+    for test in items:
+        if "fast_matmul" in test.fixturenames:
+            test.add_marker(pytest.mark.slow)
 
 
 _PASSED = pytest.StashKey[bool]()

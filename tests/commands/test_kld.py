@@ -235,6 +235,7 @@ def test_one_chunk_has_no_error(kld):
     assert (got["tokens"], got["kl"]["error"]) == (7, None)
 
 
+@pytest.mark.slow
 def test_the_plot_names_each_model(here):
     need_module("matplotlib")
     flags = "--reference full --model 8-bit 3-bit --plot kl.svg"

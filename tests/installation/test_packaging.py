@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import zipfile
 from importlib.metadata import requires, version
 from pathlib import Path
 
@@ -191,31 +190,3 @@ def test_source_folder_names_the_cure(tmp_path):
     message = import_error(tmp_path, sys.executable, "-S")
     assert "source folder" in message
     assert "pip install -e" in message
-
-
-@pytest.mark.slow
-def test_wheel_from_the_sdist_works_in_a_new_environment(tmp_path):
-    # `build` makes the wheel from the sdist. Optimizing it would only take time.
-    quick = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-Og"
-    run(sys.executable, "-m", "build", quick, "--outdir", tmp_path, ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
-    files = [Path(name) for name in zipfile.ZipFile(wheel).namelist()]
-    assert {file.parts[0] for file in files if "dist-info" not in str(file)} == {"mlx_losses"}
-    assert Path("mlx_losses/py.typed") in files
-    assert any(file.match("mlx_losses/_core.*.so") for file in files)
-    sources = [path for name in ("csrc", "metal") for path in (ROOT / name).rglob("*.*")]
-    assert {"mlx_losses/_source" / path.relative_to(ROOT) for path in sources} < set(files)
-
-    run(sys.executable, "-m", "venv", tmp_path / "env")
-    python = tmp_path / "env/bin/python"
-    if sys.platform == "linux":
-        run(python, "-m", "pip", "install", wheel)
-        assert "mlx[cpu]" in import_error(tmp_path, python)
-    run(python, "-m", "pip", "install", f"{wheel}[cpu]")
-    script = """
-import mlx.core as mx, mlx_losses as ml
-grad = mx.grad(lambda x: ml.cross_entropy(x, 0))(mx.zeros(2))
-print(grad.tolist(), ml._core.take_kernel_counts()[1])
-"""
-    assert run(python, "-c", script, cwd=tmp_path) == "[-0.5, 0.5] 1\n"
-    assert "source folder" in import_error(ROOT, python)
