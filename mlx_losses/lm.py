@@ -38,6 +38,10 @@ def make_loss(
     It takes the model's logits through `lazy`. If no head can be read from them, it warns once,
     and takes them whole.
 
+    The loss is the mean of `-log(p[next token])` over the tokens that count.
+
+    Paper: for a teacher, Hinton et al., arXiv:1503.02531.
+
     Args:
         model: Maps tokens of shape `(batch, length)` to logits, or to an object with `.logits`.
         label_smoothing: As in `cross_entropy`.
@@ -106,6 +110,9 @@ def make_token_stats(
     model: nn.Module, *, temperature: float = 1.0, chunk_size: int | None = None
 ) -> Callable[..., TokenStats]:
     """Makes a function that scores tokens through `lazy`, for DPO, GRPO and evaluation.
+
+    It computes `token_stats(model(tokens[:, :-1]) / temperature, tokens[:, 1:])`, and `token_stats`
+    has the formulas and the paper.
 
     Args:
         model: As in `make_loss`.

@@ -94,11 +94,13 @@ class LazyLogits:
 def lazy(
     logits: mx.array, *, chunk_size: int | None = None, max_counted: int | None = None
 ) -> LazyLogits:
-    """Has a loss compute these logits a chunk of tokens at a time, and never hold them all.
+    """Has a loss compute these logits a chunk of tokens at a time.
 
     The loss and every gradient are those of the same call on `logits`. The head, from the last
     matmul on, is read from the ops that MLX has recorded. If that fails, this warns, and the loss
     takes the whole logits. Rows that the loss ignores reach no matmul.
+
+    Paper: a head and its loss in chunks, Hsu et al., arXiv:2410.10989.
 
     Args:
         logits: An array that has not been evaluated, with the classes along its last axis. Slice

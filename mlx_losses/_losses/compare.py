@@ -49,6 +49,11 @@ def compare(
 ) -> Comparison:
     """Measures how far a model's logits are from a reference model's, with one kernel.
 
+    With the reference's softmax p and the model's q, `kl` is `sum(p * log(p / q))`, `reverse_kl` is
+    `sum(q * log(q / p))`, and `total_variation` is `sum(abs(p - q)) / 2`.
+
+    Paper: on judging compressed models by KL, Dutta et al., arXiv:2407.09141.
+
     It is for judging a model, such as a quantized one. No result has a gradient.
 
     Args:

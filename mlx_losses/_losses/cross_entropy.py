@@ -46,6 +46,12 @@ def cross_entropy(
 ) -> mx.array:
     """Computes the cross-entropy of `logits` and `targets`, like `mlx.nn.losses.cross_entropy`.
 
+    A row's loss is `-sum(t * log_softmax(z)) + z_loss * logsumexp(z)**2`, where `z` is the logits
+    after scale and cap, and `t` is the target's distribution after smoothing.
+
+    Papers: label smoothing, Szegedy et al., arXiv:1512.00567; z-loss, Chowdhery et al.,
+    arXiv:2204.02311; softcap, Gemma Team, arXiv:2408.00118.
+
     Under `mx.grad`, one kernel computes the loss and its gradient.
 
     Args:

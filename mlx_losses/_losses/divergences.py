@@ -51,6 +51,11 @@ def kl_div(
 ) -> mx.array:
     """Computes KL(targets || inputs), in place of `mlx.nn.losses.kl_div_loss`.
 
+    A row's loss is `sum(p * (log(p) - log(q)))`, with p from the targets and q from the inputs.
+
+    Papers: Kullback and Leibler, "On Information and Sufficiency", 1951; the temperature, Hinton et
+    al., arXiv:1503.02531.
+
     Both arguments get gradients, from the kernel that computes the loss. They broadcast, and either
     may come from `lazy`.
 
@@ -105,6 +110,9 @@ def js_div(
 
     T is the targets, I the inputs, and `M = beta * T + (1 - beta) * I`. The other arguments are
     those of `kl_div`.
+
+    Papers: Lin, "Divergence Measures Based on the Shannon Entropy", 1991; for distillation, Agarwal
+    et al., arXiv:2306.13649.
 
     Args:
         space: What both arguments hold: `"logits"`, `"log_probs"` or `"probs"`.

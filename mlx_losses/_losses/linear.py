@@ -35,7 +35,9 @@ def linear_cross_entropy(
     max_counted: int | None = None,
     vocab_group: mx.distributed.Group | None = None,
 ) -> mx.array:
-    """Computes `cross_entropy` of the logits that `head` gives, without holding them all.
+    """Computes `cross_entropy(hidden @ head.T, targets)`, a chunk of tokens at a time.
+
+    Paper: a head and its loss in chunks, Hsu et al., arXiv:2410.10989.
 
     Args:
         hidden: The states that go into the head, of shape `(..., D)`.
@@ -72,7 +74,9 @@ def linear_token_stats(
     chunk_size: int | None = None,
     max_counted: int | None = None,
 ) -> TokenStats:
-    """Computes `token_stats` without holding all the logits.
+    """Computes `token_stats(hidden @ head.T, targets)`, a chunk of tokens at a time.
+
+    Paper: a head and its loss in chunks, Hsu et al., arXiv:2410.10989.
 
     The arguments are those of `linear_cross_entropy`.
     """
@@ -97,7 +101,11 @@ def linear_kl_div(
     chunk_size: int | None = None,
     max_counted: int | None = None,
 ) -> mx.array:
-    """Computes KL(teacher || student), without holding all the logits of either.
+    """Computes KL(teacher || student), a chunk of tokens at a time.
+
+    A row's loss is `sum(p * log(p / q))`, with the teacher's softmax p and the student's q.
+
+    Paper: Hinton et al., arXiv:1503.02531.
 
     The two need the same tokens and classes, but not the same hidden size. The teacher gets no
     gradient.
@@ -132,7 +140,12 @@ def linear_js_div(
     chunk_size: int | None = None,
     max_counted: int | None = None,
 ) -> mx.array:
-    """Computes `js_div` of student and teacher, without holding all the logits of either.
+    """Computes `js_div` of student and teacher, a chunk of tokens at a time.
+
+    A row's loss is `beta * KL(p || m) + (1 - beta) * KL(q || m)`, with the teacher's softmax p, the
+    student's q, and `m = beta * p + (1 - beta) * q`.
+
+    Paper: Agarwal et al., arXiv:2306.13649.
 
     `beta` is the teacher's share of the mixture. The other arguments are those of `linear_kl_div`.
     """

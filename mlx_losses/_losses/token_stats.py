@@ -45,6 +45,11 @@ def token_stats(
 ) -> TokenStats:
     """Computes each row's log-probability of its target, entropy, log-sum-exp and arg-max.
 
+    With `p = softmax(z)`, they are `log(p[target])`, `-sum(p * log(p))`, `log(sum(exp(z)))` and
+    `argmax(z)`.
+
+    Paper: the softmax in one pass, Milakov and Gimelshein, arXiv:1805.02867.
+
     One pass over the logits gives all four. The first three are differentiable.
 
     Args:

@@ -31,6 +31,11 @@ def top_k_kl_div(
 ) -> mx.array:
     """Computes KL(teacher || student) from the teacher's K best classes.
 
+    With p and q the two sides' probabilities of those classes, and P and Q their sums, a row's loss
+    is `sum(p * log(p / q)) + (1 - P) * log((1 - P) / (1 - Q))`, or see `tail`.
+
+    Paper: on the bias of top-K distillation, Anshumann et al., arXiv:2503.16870.
+
     Under `mx.grad`, one kernel computes the loss and the gradient of `logits`.
 
     Args:

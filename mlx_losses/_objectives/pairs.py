@@ -29,6 +29,12 @@ def dpo(
 ) -> mx.array:
     """Computes the loss of direct preference optimization.
 
+    A pair's loss is `-log_sigmoid(beta * m)` by default, where `m` is the chosen answer's sum of
+    `log_probs - reference_log_probs`, less the rejected one's.
+
+    Papers: Rafailov et al., arXiv:2305.18290; `"ipo"`, Azar et al., arXiv:2310.12036; `"hinge"`,
+    Liu et al., arXiv:2309.06657; `"robust"`, Chowdhury et al., arXiv:2403.00409.
+
     Args:
         log_probs: Each token's log-probability under the trained model, of shape `(2 * pairs,
             length)`. The first half of the rows are the chosen answers, and the second half the
@@ -77,9 +83,11 @@ def orpo(
 ) -> mx.array:
     """Computes the loss of odds-ratio preference optimization, which needs no reference model.
 
-    It is the chosen answer's cross-entropy, plus `beta` times the logistic loss of the two answers'
-    log-odds. A pair with an empty answer has no loss, and stays out of the mean. The other
-    arguments and the result are as in `dpo`.
+    A pair's loss is `-a - beta * log_sigmoid(log_odds(a) - log_odds(b))`, where `a` and `b` are the
+    mean log-probabilities of the chosen answer and the rejected one. A pair with an empty answer
+    has no loss, and stays out of the mean. The other arguments and the result are as in `dpo`.
+
+    Paper: Hong et al., arXiv:2403.07691.
     """
     call = Call("orpo")
     tokens = _read_pairs(call, log_probs, mask, reduction)
@@ -102,9 +110,11 @@ def simpo(
 ) -> mx.array:
     """Computes the loss of simple preference optimization, which needs no reference model.
 
-    An answer's reward is `beta` times its mean log-probability, and the chosen one should lead by
-    `gamma`. A pair with an empty answer has no loss, and stays out of the mean. The other
-    arguments and the result are as in `dpo`.
+    A pair's loss is `-log_sigmoid(beta * (a - b) - gamma)`, where `a` and `b` are the mean
+    log-probabilities of the chosen answer and the rejected one. A pair with an empty answer has no
+    loss, and stays out of the mean. The other arguments and the result are as in `dpo`.
+
+    Paper: Meng et al., arXiv:2405.14734.
     """
     call = Call("simpo")
     tokens = _read_pairs(call, log_probs, mask, reduction)

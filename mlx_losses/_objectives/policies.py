@@ -35,6 +35,14 @@ def grpo(
 ) -> mx.array:
     """Computes the loss of group relative policy optimization, or of one of its variants.
 
+    With the ratio `r = exp(log_probs - old_log_probs)` and the advantage `A`, a token's loss is
+    `-min(r * A, clip(r, 1 - epsilon, 1 + epsilon_high) * A) + beta * r * (exp(d) - d - 1)`, where
+    `d = reference_log_probs - log_probs`.
+
+    Papers: Shao et al., arXiv:2402.03300; `"dapo"`, Yu et al., arXiv:2503.14476; `"dr_grpo"`, Liu
+    et al., arXiv:2503.20783; `"cispo"`, MiniMax, arXiv:2506.13585; the level `"sequence"`, Zheng et
+    al., arXiv:2507.18071.
+
     Only `log_probs` gets a gradient.
 
     Args:
@@ -101,6 +109,10 @@ def grpo(
 
 def group_advantages(rewards: mx.array, *, scale: bool = True) -> mx.array:
     """Computes how much better each completion did than the others for its prompt.
+
+    An advantage is `(reward - mean) / (std + 1e-4)`, with the mean and deviation of its group.
+
+    Paper: Shao et al., arXiv:2402.03300.
 
     Args:
         rewards: Of shape `(groups, completions)`, with a row for each prompt. NaN is a missing
