@@ -9,6 +9,7 @@ import re
 import mlx.core as mx
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import mlx_losses as ml
 from mlx_losses import _core
@@ -131,7 +132,9 @@ def test_a_queued_kernel_is_waited_for(back_end, no_buffer_cache):
 
 
 @linux_only
-@pytest.mark.skipif(mx.__version__ < "0.32.5", reason="this MLX waits on a condition variable")
+@pytest.mark.skipif(
+    Version(mx.__version__).release < (0, 32, 5), reason="this MLX waits on a condition variable"
+)
 def test_the_scheduler_starts_with_its_count():
     program = """
         #include <iostream>
