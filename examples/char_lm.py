@@ -1,7 +1,6 @@
 """Train a small character model with a fused cross-entropy, and print a sample of its writing."""
 
 import io
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,8 @@ from numpy.typing import NDArray
 from training import CROSS_ENTROPY, add_loss_flag, make_parser, positive, save_curves, train
 
 import mlx_losses as ml
+from mlx_losses._arguments.call import Call
+from mlx_losses._files.reading import read_pieces
 
 Tokens = NDArray[np.int32]
 
@@ -41,16 +42,11 @@ class CharModel(nn.Module):
 
 
 def read_text(path: Path) -> str:
-    """Reads a text file, and turns line ends of any kind into newlines."""
+    """Reads a text file as the package's commands do."""
     try:
-        # Tells UTF-8 from UTF-16 by the first bytes, whether or not they are JSON.
-        text = path.read_text(json.detect_encoding(path.read_bytes()))
-    except OSError as error:
-        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise SystemExit(f"Cannot decode {path} ({error}). Save it as UTF-8 or UTF-16.") from None
-    if "\0" in text:
-        raise SystemExit(f"Cannot decode {path}: it holds zero bytes. Save it as UTF-8 or UTF-16.")
+        text = "".join(read_pieces(Call("char_lm"), path))
+    except ValueError as error:
+        raise SystemExit(str(error)) from None
     if len(text) < SHORTEST_TEXT:
         raise SystemExit(
             f"{path} is too short: it has {len(text)} characters, and {SHORTEST_TEXT} are needed."

@@ -1,6 +1,5 @@
 """Replaces files whole or not at all, and never those of an input."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,18 +31,6 @@ def _identity(path: Path) -> object:
         return (facts := path.stat()).st_dev, facts.st_ino
     except OSError:
         return os.path.realpath(path)
-
-
-@contextmanager
-def locked(folder: Path, waits: bool = True) -> Iterator[None]:
-    """Makes a folder, and keeps other processes from locking it. It may raise BlockingIOError."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def replace_file(

@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import _ranks
 from .._arguments.call import Call
-from .._files.writing import locked
+from .._files.locking import locked
 from .._lm.examples import now
 from .._lm.logits import new_kv_cache
 from .._lm.model_folder import ModelFolder

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from .._arguments.call import Call
+from .._files.locking import LOCK
 from .._files.writing import replace_file
 from .._lm.model_folder import sha256
 
@@ -41,7 +42,7 @@ class Folder:
     @property
     def files(self) -> list[Path]:
         """Lists the folder itself, and the files that are the cache's or will be."""
-        named = (self.path / name for name in (_MANIFEST, _PARTIAL, HEAD, VOCABULARY))
+        named = (self.path / name for name in (_MANIFEST, _PARTIAL, LOCK, HEAD, VOCABULARY))
         return [self.path, *named, *self.path.glob("states-*.safetensors")]
 
     def read_manifest(self) -> Manifest | None:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from .. import _ranks
 from .._arguments.call import Call
-from .._files.writing import Inputs, locked, replace_file, replacing_files, spare_inputs
+from .._files.locking import locked
+from .._files.writing import Inputs, replace_file, replacing_files, spare_inputs
 from . import checkpoint
 
 METRICS = "metrics.jsonl"
@@ -59,7 +60,7 @@ class Output:
                 with self._explaining():
                     try:
                         stack.enter_context(locked(self.path, waits=False))
-                    except BlockingIOError:
+                    except TimeoutError:
                         raise self.call.error(f"{self} is in use by another run.") from None
                 if is_new:
                     stack.callback(self._remove_if_empty)

@@ -51,7 +51,7 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
     assert [figures["loss"] for figures in report["results"]] == [c.name for c in cases.CASES]
     for figures in report["results"]:
         assert not figures["peers_failed"]
-        assert figures["copy_ms"] > 0 < figures["floor_ms"]
+        assert figures["floor_ms"] > 0
         has_options = "smoothed" in figures["loss"] or "softcap" in figures["loss"]
         assert (figures["without_options_ms"] is not None) == has_options
         if figures["stock_ms"] and figures["shape"][1] == 4000 and "wise" not in figures["loss"]:

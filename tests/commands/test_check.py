@@ -41,7 +41,7 @@ def test_it_reports_a_failure(monkeypatch, capsys, outcome, line):
     assert check.main() == 1
     report = capsys.readouterr().out
     assert line in report
-    assert "MLX_LOSSES_REFERENCE=1" in report
+    assert "MLX_LOSSES_REFERENCE=1" in report.splitlines()[-1]
 
 
 def test_a_hang_ends_with_the_cure(tmp_path):
@@ -56,8 +56,8 @@ check.main()
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert done.returncode == 1
     assert done.stdout.split()[-1] == "chunks_in_float32"
-    assert "No result after" in done.stderr
-    assert "MLX_LOSSES_REFERENCE=1" in done.stderr
+    assert "Timeout" in done.stderr and "_chunked_values" in done.stderr
+    assert "MLX_LOSSES_REFERENCE=1" in done.stdout
 
 
 def changed_loss(change):

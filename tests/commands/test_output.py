@@ -10,7 +10,7 @@ from pathlib import Path
 import mlx_lm
 import pytest
 
-from mlx_losses._files.writing import locked
+from mlx_losses._files.locking import locked
 
 from support.commands import (
     assert_same_weights,

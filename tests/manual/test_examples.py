@@ -81,9 +81,9 @@ def test_text_files(tmp_path, encoding, newline):
     [
         (b"", "too short: it has 0 characters"),
         (b"abc" * 10, "too short: it has 30 characters"),
-        ("Grüße\n".encode("latin-1") * 500, "Cannot decode .* Save it as UTF-8"),
-        (b"binary\0" * 500, "Cannot decode .* zero bytes"),
-        (None, "Cannot read .* No such file"),
+        ("Grüße\n".encode("latin-1") * 500, "line 1: this is not text in UTF-8"),
+        (b"binary\0" * 500, "line 1: this is not text in UTF-8"),
+        (None, "cannot be read: No such file"),
     ],
     ids=["empty", "short", "latin-1", "binary", "missing"],
 )

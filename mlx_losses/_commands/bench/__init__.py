@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
@@ -14,6 +14,8 @@ from . import cases, distillation, linear, logits, report
 
 # Takes most cases to 2 GB of logits, where a fast GPU's launch time no longer shows.
 _LARGE = 16
+
+_Figures = TypeVar("_Figures")
 
 
 def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
@@ -38,9 +40,11 @@ def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
 
     content: dict[str, Any] = {
         "machine": facts,
-        "results": _on_logits(on_logits),
-        "linear": _by_ways(linear.run, on_hidden, report.linear_legend),
-        "distillation": _by_ways(distillation.run, of_two, report.distillation_legend),
+        "results": _run_all(on_logits, logits.run, report.logits_table, report.logits_legend),
+        "linear": _run_all(on_hidden, linear.run, report.linear_table, report.linear_legend),
+        "distillation": _run_all(
+            of_two, distillation.run, report.linear_table, report.distillation_legend
+        ),
     }
     report.summary(facts, content["results"], content["linear"])
     if json_path:
@@ -49,27 +53,16 @@ def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
     return 0
 
 
-def _on_logits(chosen: list[cases.Case]) -> list[logits.Figures]:
-    results: list[logits.Figures] = []
-    for case in chosen:
-        if not results:
-            report.logits_heading()
-        results.append(logits.run(case))
-        report.logits_line(results[-1])
-        mx.clear_cache()
-    if results:
-        report.logits_legend()
-    return results
-
-
-def _by_ways(
-    run: Callable[[Any], linear.Figures], chosen: list[Any], legend: Callable[[], None]
-) -> list[linear.Figures]:
-    """Runs cases that each have a line for every way to compute them."""
+def _run_all(
+    chosen: list[Any],
+    run: Callable[[Any], _Figures],
+    show: Callable[[_Figures], None],
+    legend: Callable[[], None],
+) -> list[_Figures]:
     results = []
     for case in chosen:
         results.append(run(case))
-        report.linear_lines(results[-1])
+        show(results[-1])
         mx.clear_cache()
     if results:
         legend()

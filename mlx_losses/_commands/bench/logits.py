@@ -26,7 +26,6 @@ class Figures:
     dtype: str
     ms: float
     alone_ms: float
-    copy_ms: float
     floor_ms: float
     beyond_gradient: float
     in_all_when_donated: float
@@ -104,9 +103,7 @@ def run(case: Case) -> Figures:
     works: dict[str, measure.Work] = {"step": partial(step, x, t), "alone": partial(ours, x, t)}
     if case.family == "cross_entropy" and case.options:
         works["without options"] = partial(_with_gradient(case, case.ours), x, t)
-    works["copy"] = floor.one_pass(x)
-    if case.holds[1] != "labels":
-        works["sum"] = floor.one_pass(x, t)
+    works["floor"] = floor.one_pass(x) if case.holds[1] == "labels" else floor.one_pass(x, t)
     times = measure.median_seconds(list(works.values()))
     ms = {name: 1e3 * time for name, time in zip(works, times, strict=True)}
     figures = Figures(
@@ -115,8 +112,7 @@ def run(case: Case) -> Figures:
         type_name(x),
         ms["step"],
         ms["alone"],
-        copy_ms=ms["copy"],
-        floor_ms=ms.get("sum", ms["copy"]),
+        floor_ms=ms["floor"],
         without_options_ms=ms.get("without options"),
         beyond_gradient=measure.peak_bytes(step(x, t)) / x.nbytes - 1,
         in_all_when_donated=measure.peak_bytes(step(measure.unshared_copy(x), t)) / x.nbytes,

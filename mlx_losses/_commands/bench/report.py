@@ -1,14 +1,9 @@
 """The benchmark's tables, for a terminal."""
 
+from ..tables import aligned
 from . import linear
 from .cases import HEADLINE_CLASSES
 from .logits import Figures
-
-_WIDTHS = (24, 9, 9, 9, 9, 9, 9)
-
-
-def _line(name: str, *cells: str) -> None:
-    print(f"{name:<44}" + "".join(map(str.rjust, cells, _WIDTHS)), flush=True)
 
 
 def _ratio(theirs: float | None, ours: float) -> str:
@@ -19,36 +14,25 @@ def _share(share: float | None) -> str:
     return "" if share is None else f"{share:.2%}" if share < 0.1 else f"{share:.0%}"
 
 
-def _failures(reasons: dict[str, str]) -> None:
-    for name, reason in reasons.items():
-        print(f"    {name} was not timed: {reason}")
+def _show(title: str, rows: list[list[str]], failures: dict[str, str]) -> None:
+    reasons = [f"    {name} was not timed: {reason}" for name, reason in failures.items()]
+    print(title, aligned(rows, indent=4), *reasons, sep="\n", flush=True)
 
 
-def logits_heading() -> None:
-    _line("loss and gradient", "logits", "ms", "x floor", "speed-up", "extra", "stock's", "donated")
+def logits_table(f: Figures) -> None:
+    def row(name: str, ms: float, speed_up: str, *memory: float | None) -> list[str]:
+        return [name, f"{ms:.2f}", f"{ms / f.floor_ms:.2f}", speed_up, *map(_share, memory)]
 
-
-def logits_line(f: Figures) -> None:
-    _line(
-        f.loss,
-        f"{f.shape[0]} x {f.shape[1]} {f.dtype}",
-        f"{f.ms:.2f}",
-        f"{f.ms / f.floor_ms:.2f}",
-        _ratio(f.stock_ms, f.ms),
-        *map(_share, (f.beyond_gradient, f.stock_beyond_gradient, f.in_all_when_donated)),
-    )
-    _line(
-        "    the loss alone",
-        "",
-        f"{f.alone_ms:.2f}",
-        f"{f.alone_ms / f.floor_ms:.2f}",
-        _ratio(f.stock_alone_ms, f.alone_ms),
-        *map(_share, (f.alone_memory, f.stock_alone_memory)),
-    )
+    memory = f.beyond_gradient, f.stock_beyond_gradient, f.in_all_when_donated
+    alone_memory = f.alone_memory, f.stock_alone_memory
     others = {"without options": f.without_options_ms, f.stock_name: f.stock_ms, **f.peers_ms}
-    for name, ms in ((name, ms) for name, ms in others.items() if ms is not None):
-        _line(f"    {name}", "", f"{ms:.2f}", f"{ms / f.floor_ms:.2f}", _ratio(ms, f.ms))
-    _failures(f.peers_failed)
+    rows = [
+        ["", "ms", "x floor", "speed-up", "extra", "stock's", "donated"],
+        row("loss and gradient", f.ms, _ratio(f.stock_ms, f.ms), *memory),
+        row("the loss alone", f.alone_ms, _ratio(f.stock_alone_ms, f.alone_ms), *alone_memory),
+        *(row(name, ms, _ratio(ms, f.ms)) for name, ms in others.items() if ms is not None),
+    ]
+    _show(f"{f.loss}: {f.shape[0]} x {f.shape[1]} {f.dtype}", rows, f.peers_failed)
 
 
 def logits_legend() -> None:
@@ -60,15 +44,15 @@ def logits_legend() -> None:
     )
 
 
-def linear_lines(f: linear.Figures) -> None:
-    shape = " x ".join(map(str, f.shape))
-    print(f"{f.loss}: {shape} {f.dtype}, with {f.logits_bytes / 2**20:.0f} MiB of logits")
-    _line("", "ms", "x ours", "MiB", "x logits")
+def linear_table(f: linear.Figures) -> None:
+    rows = [["", "ms", "x ours", "MiB", "x logits"]]
     for name, extra in f.extra_bytes.items():
         ms = f.ms.get(name)
         times = ("", "") if ms is None else (f"{ms:.1f}", f"{ms / f.ms[linear.OURS]:.2f}")
-        _line(f"    {name}", *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.3f}")
-    _failures(f.peers_failed)
+        rows.append([name, *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.3f}"])
+    shape = " x ".join(map(str, f.shape))
+    title = f"{f.loss}: {shape} {f.dtype}, with {f.logits_bytes / 2**20:.0f} MiB of logits"
+    _show(title, rows, f.peers_failed)
 
 
 def linear_legend() -> None:

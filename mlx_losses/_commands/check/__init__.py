@@ -11,7 +11,7 @@ from .. import machine
 from . import assumptions, chunked, kernels
 from .watchdog import watched
 
-CURE = "Please report this output. Meanwhile, MLX_LOSSES_REFERENCE=1 avoids the kernels."
+CURE = "please report this output. Meanwhile, MLX_LOSSES_REFERENCE=1 avoids the kernels."
 
 
 @dataclass(frozen=True)
@@ -24,27 +24,27 @@ class Verdict:
 def _kernel(kernel: str) -> Verdict:
     results = {}
     for case in kernels.cases(kernel):
-        with watched(CURE):
+        with watched():
             results[case] = kernels.check_case(case, kernels.REPEATS)
     worst = max(result.error for result in results.values())
     failures = [f"{case}: {result}" for case, result in results.items() if not result.passed]
     return Verdict(not failures, f"error {worst:.2f} in {len(results)} cases", failures)
 
 
-@watched(CURE)
+@watched()
 def _chunked_values(dtype: mx.Dtype) -> Verdict:
     error = chunked.value_error(dtype)
     return Verdict(error <= 1, f"error {error:.2f}")
 
 
-@watched(CURE)
+@watched()
 def _chunked_memory() -> Verdict:
     live = chunked.live_chunks()
     figure = f"{live:.1f} of {chunked.CHUNKS} chunks alive"
     return Verdict(live <= chunked.most_live_chunks(), figure)
 
 
-@watched(CURE)
+@watched()
 def _assumption(holds: Callable[[], bool]) -> Verdict:
     return Verdict(True) if holds() else Verdict(False, details=[f"Expected: {holds.__doc__}"])
 
@@ -74,6 +74,8 @@ def _report(device: str, name: str, check: Callable[[], Verdict]) -> bool:
 
 def main() -> int:
     machine.show(machine.describe())
+    # After a crash or a timeout, nothing more can be printed.
+    print(f"If this crashes or times out, {CURE}\n")
     print(f"{'device':<8}{'check':<28}found")
     devices = {"cpu": mx.cpu} | ({"gpu": mx.gpu} if machine.uses_gpu() else {})
     passed = True
@@ -83,5 +85,5 @@ def main() -> int:
     print("\nAn error of 1 is the tolerance; rounding to half precision alone comes close to it.")
     print(f"Each case of a kernel ran {kernels.REPEATS + 1} times.")
     if not passed:
-        print(CURE)
+        print(f"A check failed, so {CURE}")
     return 0 if passed else 1

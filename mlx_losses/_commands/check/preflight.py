@@ -12,10 +12,8 @@ from .. import machine
 from . import chunked, kernels
 from .watchdog import watched
 
-_CURE = (
-    "Set MLX_LOSSES_REFERENCE=1 to run on ordinary MLX ops, which need more memory, and please "
-    "report the output of `python -m mlx_losses check`."
-)
+_WAY_OUT = "set MLX_LOSSES_REFERENCE=1 to run on ordinary MLX ops, which need more memory"
+_CURE = f"Please report the output of `python -m mlx_losses check`, and {_WAY_OUT}."
 _ROWS, _REPEATS = 4, 2
 
 
@@ -40,8 +38,9 @@ def _faults(cases: list[kernels.Case]) -> Iterator[str]:
 
 def check_or_exit(command: str, loss: mx.array) -> None:
     """Exits if a kernel that `loss` needs is wrong or hangs. `loss` must not be evaluated yet."""
+    print(f"Checking the GPU's kernels. If that times out, {_WAY_OUT}.", flush=True)
     try:
-        with watched(f"[{command}] The check of the GPU's kernels hangs. {_CURE}"):
+        with watched():
             fault = next(_faults(_cases(loss)), None)
     except RuntimeError as error:
         fault = str(error)

@@ -1,26 +1,19 @@
-"""Turns a hang inside MLX, which no exception can interrupt, into a message."""
+"""Ends a process that hangs inside MLX, where no exception can interrupt it."""
 
-import os
-import sys
-import threading
+import faulthandler
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 # Enough for a GPU to compile several kernels on a busy machine.
 SECONDS = 120
+_STDERR = 2
 
 
 @contextmanager
-def watched(message: str) -> Iterator[None]:
-    """Ends the process with `message` if the block takes too long."""
-
-    def give_up() -> None:
-        print(f"\nNo result after {SECONDS} seconds. {message}", file=sys.stderr, flush=True)
-        os._exit(1)
-
-    timer = threading.Timer(SECONDS, give_up)
-    timer.start()
+def watched() -> Iterator[None]:
+    """If the block takes too long, prints "Timeout" and each thread's place, and exits with 1."""
+    faulthandler.dump_traceback_later(SECONDS, exit=True, file=_STDERR)
     try:
         yield
     finally:
-        timer.cancel()
+        faulthandler.cancel_dump_traceback_later()

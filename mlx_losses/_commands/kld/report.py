@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
 from ..._arguments.call import Call
+from ..tables import aligned
 from .text import Chunks
 
 Result: TypeAlias = dict[str, Any]
@@ -39,22 +40,23 @@ def describe(result: Result) -> str:
     def figure(name: str, form: str) -> str:
         return _with_error(result[name], result[f"{name}_error"], form)
 
-    def percentiles(values: dict[str, float], names: tuple[str, ...], form: str) -> list[str]:
-        cells = [f"{values[name]:{form}}" for name in names]
-        widths = [max(len(cell), len(name)) + 2 for cell, name in zip(cells, names, strict=True)]
-        return ["  " + "".join(map(str.rjust, row, widths)) for row in (names, cells)]
+    def percentiles(values: dict[str, float], names: tuple[str, ...], form: str) -> str:
+        return aligned([names, [f"{values[name]:{form}}" for name in names]], left=0, indent=4)
 
+    means = [
+        ("Perplexity", figure("perplexity", ".4f")),
+        ("Reference perplexity", figure("reference_perplexity", ".4f")),
+        ("Ratio", figure("perplexity_ratio", ".4f")),
+        ("Same top token", figure("same_top", ".2%")),
+        ("KL divergence, nats", _with_error(kl["mean"], kl["error"], ".6f")),
+    ]
     lines = [
         f"\n{result['model']} ({result['bytes'] / 1e6:,.1f} MB)",
-        f"  Perplexity            {figure('perplexity', '.4f')}",
-        f"  Reference perplexity  {figure('reference_perplexity', '.4f')}",
-        f"  Ratio                 {figure('perplexity_ratio', '.4f')}",
-        f"  Same top token        {figure('same_top', '.2%')}",
-        f"  KL divergence, nats   {_with_error(kl['mean'], kl['error'], '.6f')}",
-        *percentiles(kl, _SHOWN_OF_KL, ".6f"),
+        aligned(means, left=2, indent=2),
+        percentiles(kl, _SHOWN_OF_KL, ".6f"),
         "  Change in the right token's probability  "
         f"{_with_error(change['mean'], change['error'], '+.3%')}, RMS {change['rms']:.3%}",
-        *percentiles(change, _SHOWN_OF_CHANGE, "+.2%"),
+        percentiles(change, _SHOWN_OF_CHANGE, "+.2%"),
         "  Worst tokens, by KL",
         *(
             f"    {w['kl']:.4f}  {w['before']!r} then {w['token']!r}; the reference expects "
@@ -68,15 +70,12 @@ def describe(result: Result) -> str:
 
 
 def table(results: list[Result]) -> str:
-    width = max(len(result["model"]) for result in [*results, {"model": "model"}])
-    titles = "MB", "perplexity", "mean KL", "p99 KL", "same top"
-    lines = ["", "model".ljust(width) + "".join(title.rjust(12) for title in titles)]
+    rows = [("model", "MB", "perplexity", "mean KL", "p99 KL", "same top")]
     for r in results:
-        lines.append(
-            f"{r['model']:<{width}}{r['bytes'] / 1e6:12,.1f}{r['perplexity']:12.4f}"
-            f"{r['kl']['mean']:12.6f}{r['kl']['p99']:12.6f}{r['same_top']:12.2%}"
-        )
-    return "\n".join(lines)
+        size, perplexity = f"{r['bytes'] / 1e6:,.1f}", f"{r['perplexity']:.4f}"
+        mean, p99 = (f"{r['kl'][name]:.6f}" for name in ("mean", "p99"))
+        rows.append((r["model"], size, perplexity, mean, p99, f"{r['same_top']:.2%}"))
+    return "\n" + aligned(rows)
 
 
 def as_json(results: list[Result]) -> str:
