@@ -63,7 +63,8 @@ target_link_libraries(_core PRIVATE mlx settings Threads::Threads)
 
 # The CPU kernels for one instruction set; the arguments after it are its flags.
 function(add_cpu_kernels set)
-  add_library(kernels_${set} OBJECT csrc/backend/cpu/kernels.cpp)
+  # They take the longest. Ninja starts them early because an archive adds a step after them.
+  add_library(kernels_${set} STATIC csrc/backend/cpu/kernels.cpp)
   target_compile_definitions(kernels_${set} PRIVATE FIND_KERNEL=find_kernel_${set})
   target_compile_options(kernels_${set} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)

@@ -5,6 +5,9 @@ PYTHON ?= python3
 BACK_END ?= cpu
 WERROR ?= OFF
 
+# pip compiles no bytecode here, so Python must keep that of the few modules that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 CXX_FILES := $(shell find csrc metal tests -name '*.h' -o -name '*.cpp' -o -name metal_stdlib)
 BUILD_FILES := CMakeLists.txt $(wildcard cmake/*.cmake) $(filter-out tests/%,$(CXX_FILES))
@@ -31,7 +34,7 @@ lint: .venv/built .venv/group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 bench: .venv/built
 	$(BIN)/python -m mlx_losses bench

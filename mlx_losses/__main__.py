@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     about = "time and peak memory beside a copy of the logits, stock MLX and other libraries"
     command = commands.add_parser("bench", help=about, description=about)
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
-    command.add_argument("--only", default="", metavar="TEXT", help="cases with this in their name")
+    about = "cases with one of these in their name or shape"
+    command.add_argument("--only", nargs="+", default=[""], metavar="TEXT", help=about)
     command.add_argument("--large", action="store_true", help="sizes for a GPU with 80 GB")
     about = "check every kernel, a chunked loss and MLX's behaviour on this machine's devices"
     commands.add_parser("check", help=about, description=about)

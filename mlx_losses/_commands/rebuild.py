@@ -103,7 +103,7 @@ def _rebuild() -> str:
     _admit(version)
     if not os.access(installed, os.W_OK):
         raise _Failure(f"{installed} is not writable. Run this as the user who installed it.")
-    print(f"[rebuild] Building for MLX {version}, which takes a few minutes.", flush=True)
+    print(f"[rebuild] Building for MLX {version}, which takes a minute or two.", flush=True)
     with tempfile.TemporaryDirectory() as work:
         prefix = Path(work, "site")
         built = shutil.ignore_patterns("_source", "_core.*.so", "_build.py", "__pycache__")

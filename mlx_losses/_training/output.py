@@ -57,13 +57,13 @@ class Output:
         is_new = not self.path.exists()
         with ExitStack() as stack:
             if _ranks.is_first():
+                if is_new:
+                    stack.callback(self._remove_if_empty)
                 with self._explaining():
                     try:
                         stack.enter_context(locked(self.path, waits=False))
                     except TimeoutError:
                         raise self.call.error(f"{self} is in use by another run.") from None
-                if is_new:
-                    stack.callback(self._remove_if_empty)
                 if (free := shutil.disk_usage(self.path).free) < needed_bytes:
                     raise self.call.error(
                         f"{self} needs {needed_bytes / 1e6:,.1f} MB, and its disk has only "

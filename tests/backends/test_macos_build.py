@@ -94,8 +94,8 @@ def our_commands(build):
 
 
 def compile_object(entry):
-    # The kernels use nothing of MLX, and the NEON tests build them optimized.
-    quick = ["-O0"] if entry["file"].endswith("kernels.cpp") else []
+    # Only diagnostics and symbols matter here. The NEON tests build the kernels optimized.
+    quick = ["-O0", "-g0", "-fno-sanitize=all", "-Xclang", "-disable-llvm-passes"]
     run(*shlex.split(entry["command"]), *quick, cwd=entry["directory"])
     return Path(entry["directory"], entry["output"])
 

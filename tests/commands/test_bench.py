@@ -105,7 +105,7 @@ def test_bench_ends_with_a_table_that_names_the_rival(
 ):
     monkeypatch.setattr(machine, "uses_gpu", lambda: on_a_gpu)
     monkeypatch.setattr(floor, "one_pass", lambda x: lambda: -x)
-    bench.main(None, only)
+    bench.main(None, [only])
     heading, rule, first, *_ = capsys.readouterr().out.split("\n\n")[-1].splitlines()
     assert heading.count("|") == rule.count("|") == first.count("|")
     loss, shape, ms, _, named, ratio = first.strip("| ").split(" | ")
@@ -114,10 +114,10 @@ def test_bench_ends_with_a_table_that_names_the_rival(
 
 
 def test_bench_picks_and_enlarges_cases(quick, tmp_path):
-    (figures,) = run_bench(tmp_path, "token_stats", True)["results"]
-    assert figures["shape"] == [512, 4000]
+    results = run_bench(tmp_path, ["token_stats", "512 x 100"], True)["results"]
+    assert [figures["shape"] for figures in results] == [[512, 100], [512, 4000]]
     with pytest.raises(SystemExit, match=r"No case has 'tokens' in its name.*token_stats"):
-        bench.main(None, "tokens")
+        bench.main(None, ["tokens"])
 
 
 def test_bench_compares_like_with_like(quick):

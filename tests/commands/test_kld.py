@@ -230,7 +230,7 @@ def test_a_full_disk_spares_the_earlier_report(kld, here):
     assert contents(here) == before
 
 
-def test_one_chunk_has_no_error(kld):
+def test_one_window_has_no_error(kld):
     (got,) = kld("--reference full --model 3-bit --chunks 1")
     assert (got["tokens"], got["kl"]["error"]) == (7, None)
 
@@ -271,7 +271,7 @@ def test_it_prints_any_text_on_an_ascii_terminal(tmp_path):
 @pytest.mark.parametrize(
     "flags, phrase",
     [
-        ("--context 71", "too short: it has 70 tokens, and one chunk needs 71"),
+        ("--context 71", "too short: it has 70 tokens, and one window needs 71"),
         ("--context 2", "--context must be at least 3"),
         ("--chunks 0", "--chunks must be at least 1"),
         ("--text nowhere.txt", "nowhere.txt cannot be read: No such file"),

@@ -75,7 +75,7 @@ def assert_resumes(here, line, want):
     assert not [p for p in (here / "out").iterdir() if p.is_symlink() or p.name.startswith(".")]
 
 
-@pytest.mark.parametrize("stride", [17, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(5, marks=pytest.mark.slow)])
 @every_command
 def test_a_kill_at_any_change_of_the_folder(here, name, stride):
     want, line = unbroken(here, LINES[name]), f"{LINES[name]} --overwrite"
@@ -90,8 +90,7 @@ def test_a_kill_at_any_change_of_the_folder(here, name, stride):
         assert status == -signal.SIGKILL
         assert result(here) == earlier or result(here)[0] == want[0][0]
         seen.add(result(here) == earlier)
-        if moment % 3 == 0 or stride > 2:
-            assert_resumes(here, line, want)
+        assert_resumes(here, line, want)
     assert seen == {True, False}
 
 

@@ -1,5 +1,7 @@
 """The manual's code does what it says."""
 
+import ast
+import inspect
 import re
 
 import mlx.core as mx
@@ -7,6 +9,7 @@ import mlx.nn as nn
 import pytest
 
 import mlx_losses as ml
+from mlx_losses import lm, objectives
 
 from support import ROOT, emulator
 from support.against_oracle import check_cross_entropy
@@ -19,6 +22,7 @@ from support.trees import assert_same_trees
 pytestmark = pytest.mark.filterwarnings("error:.*No head can be read")
 
 VOCABULARY = 11
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def run_code(page):
@@ -38,12 +42,45 @@ def test_lazy_logits_page():
     names = run_code("docs/lazy.md")
     assert 0 < names["loss"] < 1
     assert names["grads"]["weight"].any()
+    assert 10 < names["linear_loss"] < 11
 
 
-def test_linear_losses_page():
-    names = run_code("docs/linear.md")
-    assert 10 < names["loss"] < 11
-    assert names["grads"]["weight"].any()
+def parameters(text):
+    arguments = ast.parse(f"def f{text}: ...").body[0].args
+    return ast.unparse(arguments)
+
+
+def bare_signature(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def test_the_manual_has_each_signature_as_the_code_does():
+    text = "".join(page.read_text() for page in PAGES)
+    blocks = "".join(re.findall(r"(?s)```text\n(.*?)```", text))
+    shown = re.findall(r"(?ms)^((?:ml|lm|objectives)\.\w+)(\(.*?\))$", blocks)
+    public = {
+        f"{prefix}.{name}": getattr(module, name)
+        for prefix, module in {"ml": ml, "lm": lm, "objectives": objectives}.items()
+        for name in module.__all__
+        # Users never make the first three, and the last has mlx-lm's signature.
+        if name not in ("Comparison", "LazyLogits", "TokenStats", "iterate_batches")
+    }
+    assert sorted((name, parameters(text)) for name, text in shown) == sorted(
+        (name, parameters(bare_signature(function))) for name, function in public.items()
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
 
 
 @linux_only

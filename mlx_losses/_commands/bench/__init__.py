@@ -1,7 +1,7 @@
 """`bench`: time and peak memory of every loss, beside its floor and its rivals."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,20 +18,22 @@ _LARGE = 16
 _Figures = TypeVar("_Figures")
 
 
-def main(json_path: Path | None, only: str = "", large: bool = False) -> int:
+def main(json_path: Path | None, only: Sequence[str] = ("",), large: bool = False) -> int:
     factor, all_linear = (_LARGE, linear.LARGE_CASES) if large else (1, linear.CASES)
-    on_logits = [
-        replace(case, shape=(case.shape[0] * factor, case.shape[1]))
-        for case in cases.CASES
-        if only in case.name
-    ]
-    on_hidden = [case for case in all_linear if only in case.name]
-    of_two = [case for case in distillation.CASES if only in case.name]
+
+    def is_picked(name: str, shape: tuple[int, ...]) -> bool:
+        return any(text in report.title(name, shape) for text in only)
+
+    enlarged = [replace(c, shape=(c.shape[0] * factor, c.shape[1])) for c in cases.CASES]
+    on_logits = [case for case in enlarged if is_picked(case.name, case.shape)]
+    on_hidden = [case for case in all_linear if is_picked(case.name, case.shape)]
+    of_two = [case for case in distillation.CASES if is_picked(case.name, case.shape)]
     if not (on_logits or on_hidden or of_two):
         names = [c.name for c in cases.CASES] + [c.name for c in all_linear]
         names += [c.name for c in distillation.CASES]
         listed = "; ".join(dict.fromkeys(names))
-        raise SystemExit(f"[bench] No case has {only!r} in its name. The names are: {listed}.")
+        wanted = " or ".join(map(repr, only))
+        raise SystemExit(f"[bench] No case has {wanted} in its name or shape. The names: {listed}.")
     # With MLX's small default cache on the CPU, we would be timing page faults.
     if mx.default_device() == mx.cpu:
         mx.set_cache_limit(factor << 31)

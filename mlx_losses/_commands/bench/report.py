@@ -14,9 +14,13 @@ def _share(share: float | None) -> str:
     return "" if share is None else f"{share:.2%}" if share < 0.1 else f"{share:.0%}"
 
 
-def _show(title: str, rows: list[list[str]], failures: dict[str, str]) -> None:
+def title(name: str, shape: tuple[int, ...]) -> str:
+    return f"{name}: {' x '.join(map(str, shape))}"
+
+
+def _show(heading: str, rows: list[list[str]], failures: dict[str, str]) -> None:
     reasons = [f"    {name} was not timed: {reason}" for name, reason in failures.items()]
-    print(title, aligned(rows, indent=4), *reasons, sep="\n", flush=True)
+    print(heading, aligned(rows, indent=4), *reasons, sep="\n", flush=True)
 
 
 def logits_table(f: Figures) -> None:
@@ -32,7 +36,7 @@ def logits_table(f: Figures) -> None:
         row("the loss alone", f.alone_ms, _ratio(f.stock_alone_ms, f.alone_ms), *alone_memory),
         *(row(name, ms, _ratio(ms, f.ms)) for name, ms in others.items() if ms is not None),
     ]
-    _show(f"{f.loss}: {f.shape[0]} x {f.shape[1]} {f.dtype}", rows, f.peers_failed)
+    _show(f"{title(f.loss, f.shape)} {f.dtype}", rows, f.peers_failed)
 
 
 def logits_legend() -> None:
@@ -50,9 +54,8 @@ def linear_table(f: linear.Figures) -> None:
         ms = f.ms.get(name)
         times = ("", "") if ms is None else (f"{ms:.1f}", f"{ms / f.ms[linear.OURS]:.2f}")
         rows.append([name, *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.3f}"])
-    shape = " x ".join(map(str, f.shape))
-    title = f"{f.loss}: {shape} {f.dtype}, with {f.logits_bytes / 2**20:.0f} MiB of logits"
-    _show(title, rows, f.peers_failed)
+    size = f"{f.logits_bytes / 2**20:.0f} MiB of logits"
+    _show(f"{title(f.loss, f.shape)} {f.dtype}, with {size}", rows, f.peers_failed)
 
 
 def linear_legend() -> None:

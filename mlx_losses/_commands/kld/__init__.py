@@ -29,7 +29,7 @@ from ..check import preflight
 from . import report
 from .reference import Reference
 from .statistics import Fields, summarize
-from .text import Chunks
+from .text import Windows
 
 
 def main(args: argparse.Namespace) -> int:
@@ -47,19 +47,19 @@ def _run(call: Call, args: argparse.Namespace, scratch: Path) -> None:
     for model in every_model:
         cache.vocabulary.check_agrees(call, model.vocabulary)
         model.warn_if_too_long(args.context, f"--context is {args.context}")
-    chunks = reference.cut_text()
-    shared = [_shared_classes(call, model, reference, chunks) for model in models]
+    windows = reference.cut_text()
+    shared = [_shared_classes(call, model, reference, windows) for model in models]
 
-    reference_logits = reference.prepare(chunks)
-    print(report.heading(cache.model, chunks), flush=True)
+    reference_logits = reference.prepare(windows)
+    print(report.heading(cache.model, windows), flush=True)
     results, faults = [], []
     for model, classes in zip(models, shared, strict=True):
         uses_kv_cache = model.needs_kv_cache and not reference.is_outdated
-        fields = _score(call, model, uses_kv_cache, reference_logits, classes, chunks)
+        fields = _score(call, model, uses_kv_cache, reference_logits, classes, windows)
         gc.collect()
         results.append(
             {"model": model.name, "reference": cache.model, "bytes": model.weight_bytes}
-            | summarize(fields, chunks)
+            | summarize(fields, windows)
         )
         print(report.describe(results[-1]), flush=True)
         for name, field in [(model, "prediction"), ("The reference", "reference_prediction")]:
@@ -104,14 +104,14 @@ def _check_outputs(call: Call, args: argparse.Namespace, models: list[ModelFolde
 
 
 def _shared_classes(
-    call: Call, model: ModelFolder, reference: Reference, chunks: Chunks
+    call: Call, model: ModelFolder, reference: Reference, windows: Windows
 ) -> int | None:
     """Returns how many classes are compared, if not all. They must cover the text."""
     cache = reference.cache
     classes = shared_classes(call, cache.vocabulary, cache.classes, model.vocabulary, model.classes)
-    if (largest := int(chunks.tokens.max())) >= (count := classes or model.classes):
+    if (largest := int(windows.tokens.max())) >= (count := classes or model.classes):
         raise call.error(
-            f"The text has the token {chunks.decode(largest)!r}, with id {largest}, and {model} "
+            f"The text has the token {windows.decode(largest)!r}, with id {largest}, and {model} "
             f"shares only {count} classes with the reference."
         )
     return classes
@@ -128,16 +128,16 @@ def _score(
     uses_kv_cache: bool,
     reference_logits: Callable[[Array], mx.array],
     classes: int | None,
-    chunks: Chunks,
+    windows: Windows,
 ) -> Fields:
     """Loads one model, and returns each field of `compare` for every counted token."""
     model = source.load()
     comparisons: list[Fields] = []
-    for tokens in progress(chunks.tokens, source.name):
-        inputs, targets = tokens[:-1], tokens[chunks.start + 1 :]
+    for tokens in progress(windows.tokens, source.name):
+        inputs, targets = tokens[:-1], tokens[windows.start + 1 :]
         kv_cache = new_kv_cache(call, model, uses_kv_cache)
         logits = logits_of(call, str(source), model, mx.array(inputs[None]), kv_cache)
-        both = logits[0, chunks.start :], reference_logits(inputs)
+        both = logits[0, windows.start :], reference_logits(inputs)
         own, theirs = (LazyLogits(LogitsGraph.read(call, x[:, :classes], Hints())) for x in both)
         comparison = compare(own, theirs, targets)
         if machine.uses_gpu() and not comparisons:

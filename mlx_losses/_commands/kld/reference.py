@@ -14,7 +14,7 @@ from ..._lm.text import start_token
 from ..._teacher_cache.cache import Passage, TeacherCache
 from ..._teacher_cache.head import StoredHead
 from ..._teacher_cache.teacher import LiveTeacher
-from .text import Chunks
+from .text import Windows
 
 
 class Reference:
@@ -39,27 +39,27 @@ class Reference:
                 call, f"{self.cache.outdated} So are these figures. Pass --reference for true ones."
             )
 
-    def cut_text(self) -> Chunks:
-        def cut(start: int | None) -> Chunks:
+    def cut_text(self) -> Windows:
+        def cut(start: int | None) -> Windows:
             args = self._args
-            return Chunks.cut(
+            return Windows.cut(
                 self._call, self._tokenizer, start, args.text, args.context, args.chunks
             )
 
-        chunks = cut(start_token(self._tokenizer))
-        if self.source or self.cache.holds(chunks.passages):
-            return chunks
+        windows = cut(start_token(self._tokenizer))
+        if self.source or self.cache.holds(windows.passages):
+            return windows
         # A cache of format version 1 lacks a start token that only the chat template names.
-        return plain if self.cache.holds((plain := cut(None)).passages) else chunks
+        return plain if self.cache.holds((plain := cut(None)).passages) else windows
 
-    def prepare(self, chunks: Chunks) -> Callable[[Array], mx.array]:
-        """Returns a function from a chunk's inputs to the logits of the positions that count."""
+    def prepare(self, windows: Windows) -> Callable[[Array], mx.array]:
+        """Returns a function from a window's inputs to the logits of the positions that count."""
         if self.source and not self._args.cache and not self._can_be_stored(self.source):
             teacher = LiveTeacher.load(self._call, self.source)
-            return lambda inputs: teacher.logits(mx.array(inputs[None]))[0, chunks.start :]
+            return lambda inputs: teacher.logits(mx.array(inputs[None]))[0, windows.start :]
         cache = self.cache
-        cache.fill(chunks.passages)
-        return lambda inputs: cache.head(cache.hidden(Passage.of(inputs, chunks.start)))
+        cache.fill(windows.passages)
+        return lambda inputs: cache.head(cache.hidden(Passage.of(inputs, windows.start)))
 
     def _can_be_stored(self, source: ModelFolder) -> bool:
         model, _ = source.open()

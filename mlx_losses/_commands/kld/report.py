@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 from ..._arguments.call import Call
 from ..tables import aligned
-from .text import Chunks
+from .text import Windows
 
 Result: TypeAlias = dict[str, Any]
 
@@ -16,17 +16,17 @@ _SHOWN_OF_KL = "min", "p1", "p10", "median", "p90", "p95", "p99", "p99.9", "max"
 _SHOWN_OF_CHANGE = "min", "p1", "p5", "p25", "median", "p75", "p95", "p99", "max"
 
 
-def heading(reference: str, chunks: Chunks) -> str:
-    count, context = chunks.tokens.shape
+def heading(reference: str, windows: Windows) -> str:
+    count, context = windows.tokens.shape
     errors = (
-        "Each +- is a standard error over the chunks." if count > 1 else "Errors need two chunks."
+        "Each +- is a standard error over the windows." if count > 1 else "Errors need two windows."
     )
     start = "No start token is used."
-    if chunks.start_token is not None:
-        start = f"Each chunk begins with the start token {chunks.decode(chunks.start_token)!a}."
+    if windows.start_token is not None:
+        start = f"Each window begins with the start token {windows.decode(windows.start_token)!a}."
     return (
-        f"Reference: {reference}\n{count} chunks of {context} tokens, of which "
-        f"{count * (context - 1 - chunks.start):,} count. {errors}\n{start}"
+        f"Reference: {reference}\n{count} windows of {context} tokens, of which "
+        f"{count * (context - 1 - windows.start):,} count. {errors}\n{start}"
     )
 
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..._accuracy import Array
-from .text import Chunks
+from .text import Windows
 
-# The fields of `compare`, each of shape (chunks, counted tokens).
+# The fields of `compare`, each of shape (windows, counted tokens).
 Fields: TypeAlias = dict[str, Array]
 
 PERCENTILES = {"min": 0, "p0.1": 0.1, "p1": 1, "p5": 5, "p10": 10, "p25": 25, "median": 50}
@@ -16,7 +16,7 @@ _WORST_TOKENS, _TOKENS_SHOWN_BEFORE = 5, 12
 
 
 @np.errstate(all="ignore")
-def summarize(fields: Fields, chunks: Chunks) -> dict[str, Any]:
+def summarize(fields: Fields, windows: Windows) -> dict[str, Any]:
     """Returns the figures of one model, as they go into the JSON file."""
     own, theirs = fields["log_prob"], fields["reference_log_prob"]
     change = np.exp(own) - np.exp(theirs)
@@ -25,9 +25,9 @@ def summarize(fields: Fields, chunks: Chunks) -> dict[str, Any]:
     )
     return {
         "chunks": len(own),
-        "context": chunks.tokens.shape[1],
+        "context": windows.tokens.shape[1],
         "tokens": own.size,
-        "start_token": None if chunks.start_token is None else chunks.decode(chunks.start_token),
+        "start_token": None if windows.start_token is None else windows.decode(windows.start_token),
         **_exp_of_mean("perplexity", -own),
         **_exp_of_mean("reference_perplexity", -theirs),
         **_exp_of_mean("perplexity_ratio", theirs - own),
@@ -35,14 +35,14 @@ def summarize(fields: Fields, chunks: Chunks) -> dict[str, Any]:
         "probability_change": _distribution(change) | {"rms": np.sqrt(np.mean(change**2))},
         "same_top": same_top.mean(),
         "same_top_error": _error(same_top),
-        "worst": _worst_tokens(fields, chunks),
+        "worst": _worst_tokens(fields, windows),
     }
 
 
 def _error(values: Array) -> float:
-    """Returns the standard error of the mean, clustered by chunk. One chunk gives NaN.
+    """Returns the standard error of the mean, clustered by window. One window gives NaN.
 
-    The tokens of a chunk share a topic. Taking them for independent would make it too small.
+    The tokens of a window share a topic. Taking them for independent would make it too small.
     """
     means = values.mean(axis=1)
     return float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else np.nan
@@ -61,21 +61,21 @@ def _distribution(values: Array) -> dict[str, float]:
     return {"mean": values.mean(), "error": _error(values), **percentiles, "max": values.max()}
 
 
-def _worst_tokens(fields: Fields, chunks: Chunks) -> list[dict[str, Any]]:
+def _worst_tokens(fields: Fields, windows: Windows) -> list[dict[str, Any]]:
     worst = np.argsort(fields["kl"], axis=None)[::-1][:_WORST_TOKENS]
     entries = []
-    for chunk, column in zip(*np.unravel_index(worst, fields["kl"].shape), strict=True):
-        tokens, end = chunks.tokens[chunk], chunks.start + column + 1
+    for window, column in zip(*np.unravel_index(worst, fields["kl"].shape), strict=True):
+        tokens, end = windows.tokens[window], windows.start + column + 1
         entries.append(
             {
-                "kl": fields["kl"][chunk, column],
-                "chunk": int(chunk),
+                "kl": fields["kl"][window, column],
+                "chunk": int(window),
                 "position": int(end),
-                "before": chunks.decode(tokens[max(end - _TOKENS_SHOWN_BEFORE, 0) : end]),
-                "token": chunks.decode(tokens[end]),
-                "prediction": chunks.decode(fields["prediction"][chunk, column]),
-                "reference_prediction": chunks.decode(
-                    fields["reference_prediction"][chunk, column]
+                "before": windows.decode(tokens[max(end - _TOKENS_SHOWN_BEFORE, 0) : end]),
+                "token": windows.decode(tokens[end]),
+                "prediction": windows.decode(fields["prediction"][window, column]),
+                "reference_prediction": windows.decode(
+                    fields["reference_prediction"][window, column]
                 ),
             }
         )
