@@ -74,12 +74,16 @@ def _run() -> int:
         from ._commands import rebuild
 
         return rebuild.main()
-    from ._commands import bench, check, kld
-
     if arguments.command == "kld":
+        from ._commands import kld
+
         return kld.main(arguments)
     if arguments.command == "check":
+        from ._commands import check
+
         return check.main()
+    from ._commands import bench
+
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error(f"--json needs a file in a folder that exists, not {arguments.json}")
     return bench.main(arguments.json, arguments.only, arguments.large)
