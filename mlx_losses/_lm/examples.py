@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import _ranks
 from .._accuracy import Array
 from .._arguments.call import Call
 from .model_folder import ModelFolder
@@ -34,6 +35,21 @@ class Example:
     def count(self, padding: int = 0) -> int:
         """Counts the tokens to learn, with this many of padding. The first is never predicted."""
         return max(len(self.tokens) + padding - max(self.offset, 1), 0)
+
+
+def learnable(
+    call: Call, split: str, examples: list[Example], longest: int, may_be_none: bool = False
+) -> list[Example]:
+    """Returns those of a split's examples that have a token to learn, and says what it has lost."""
+    useful = [example for example in examples if example.count()]
+    summary = (
+        f"{len(examples)} records, {sum(example.was_cut for example in examples)} cut to "
+        f"--max-seq-length {longest}, {len(examples) - len(useful)} with no token to learn"
+    )
+    if not (useful or may_be_none):
+        raise call.error(f"No record of the {split} set has a token to learn: {summary}.")
+    _ranks.say(f"{split.capitalize()} set: {summary}.")
+    return useful
 
 
 def fingerprint(examples: Iterable[Example]) -> str:

@@ -176,9 +176,8 @@ class TeacherCache:
             )
         if self.is_outdated(self._teacher):
             raise self._call.error(f"{self.outdated} It cannot be added to. Choose another folder.")
-        StoredHead.of_model(
-            self._call, str(self._teacher), self._teacher.open()[0]
-        )  # It may refuse.
+        # This refuses a head that cannot be stored, before the folder is made.
+        StoredHead.of_model(self._call, str(self._teacher), self._teacher.open()[0])
         try:
             with locked(self.path):
                 self._manifest = self._read()  # Another process may have filled it meanwhile.

@@ -199,9 +199,8 @@ class _Distillation:
 def _train(
     call: Call, run: Run, distillation: _Distillation, splits: dict[str, samples.Groups]
 ) -> None:
-    from .display import (
-        Display,
-    )  # It needs the `lm` extra, whose absence has been explained by now.
+    # It needs the `lm` extra, whose absence has been explained by now.
+    from .display import Display
 
     args, student, loss = distillation.args, distillation.student, distillation.loss
     train, valid = (distillation.batches(name, splits[name]) for name in ("train", "valid"))

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ... import _ranks
 from ..._arguments.call import Call
-from ..._lm.examples import Example, Templater
+from ..._lm.examples import Example, Templater, learnable
 from ..._lm.records import Data, Record
 from ..._lm.text import read_tokens, start_token
 from ..._training.batches import in_groups
@@ -40,16 +39,7 @@ def read(call: Call, args: SimpleNamespace, data: Data, templater: Templater) ->
     chosen = {"train": order[:trained], "valid": order[trained:][:_VALIDATION_SAMPLES]}
     splits = {}
     for name, indices in chosen.items():
-        examples = list(map(example, indices))
-        useful = [each for each in examples if each.count()]
-        summary = (
-            f"{len(examples)} records, {sum(each.was_cut for each in examples)} cut to "
-            f"--max-seq-length {args.max_seq_length}, {len(examples) - len(useful)} with no token "
-            "to learn"
-        )
-        if not useful:
-            raise call.error(f"No record of the {name} set has a token to learn: {summary}.")
-        _ranks.say(f"{name.capitalize()} set: {summary}.")
+        useful = learnable(call, name, list(map(example, indices)), args.max_seq_length)
         splits[name] = _in_mlx_lm_order(useful, args.batch_size, args.seed)
     return splits
 

@@ -13,7 +13,7 @@ from ..._arguments.hints import Hints
 from ..._arguments.labels import as_labels
 from ..._lazy.logits import LogitsGraph
 from ..._lm.batches import bound_on_counted, counted_targets
-from ..._lm.examples import Example, Templater, fingerprint, now
+from ..._lm.examples import Example, Templater, fingerprint, learnable, now
 from ..._lm.objective import Objective
 from ..._lm.package import progress
 from ..._lm.records import Records
@@ -74,19 +74,14 @@ def _tokenize(
     tuning: FineTuning, templater: Templater, split: str, records: Records
 ) -> list[Example]:
     """Tokenizes a split, and says what it has lost."""
-    args, limit = tuning.args, f"--max-seq-length {tuning.args.max_seq_length}"
+    args = tuning.args
     if not records:
         return []
     # mlx-lm means to sort by length, but takes a record's number of keys for that.
     ordered = sorted(records, key=lambda record: len(record.fields))
     shown = progress(ordered, f"Tokenizing {split}") if len(ordered) > 5000 else ordered
     examples = [templater.example(record, args.mask_prompt) for record in shown]
-    useful = [example for example in examples if example.count()]
-    cut, empty = sum(example.was_cut for example in examples), len(examples) - len(useful)
-    summary = f"{len(examples)} records, {cut} cut to {limit}, {empty} with no token to learn"
-    if not useful and split != "valid":
-        raise tuning.call.error(f"No record of the {split} set has a token to learn: {summary}.")
-    _ranks.say(f"{split.capitalize()} set: {summary}.")
+    useful = learnable(tuning.call, split, examples, args.max_seq_length, split == "valid")
     longest = max(len(example.tokens) for example in examples)
     tuning.source.warn_if_too_long(longest - 1, f"the {split} set has a record of {longest}")
     # In mlx-lm's batches, a record with nothing to learn keeps its place.
