@@ -1,12 +1,14 @@
 """scikit-build-core, with the MLX and the nanobind to build against as further requirements.
 
 A build serves one release of MLX. pip keeps a release that is installed and allowed, and otherwise
-installs the newest one allowed, so the build makes the same choice.
+installs the newest one, so the build makes the same choice.
 """
 
+import re
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 from scikit_build_core import build
@@ -31,19 +33,27 @@ __all__ = [
 ]
 
 
-def _installed_mlx() -> str:
-    """Returns the installed MLX's version, or nothing. `-E` lifts pip's build isolation."""
-    script = "from importlib.metadata import version; print(version('mlx'))"
+def _installed_mlx() -> list[str]:
+    """Returns the installed MLX's version and folder, or nothing. `-E` lifts pip's isolation."""
+    script = (
+        "from importlib.metadata import distribution; mlx = distribution('mlx'); "
+        "print(mlx.version, mlx.locate_file('mlx'), sep='\\n')"
+    )
     found = subprocess.run([sys.executable, "-E", "-c", script], capture_output=True, text=True)
-    return found.stdout.strip()
+    return found.stdout.splitlines()
 
 
 def _requirements() -> list[str]:
-    releases, mlx = runpy.run_path("mlx_losses/_releases.py"), _installed_mlx()
-    if mlx not in releases["ABI_BY_MLX"]:
-        mlx = releases["NEWEST_MLX"]
-    nanobind = releases["NANOBIND_BY_ABI"][releases["ABI_BY_MLX"][mlx]]
-    return [f"mlx=={mlx}", f"mlx-cpu=={mlx}; platform_system == 'Linux'", nanobind]
+    releases = runpy.run_path("mlx_losses/_releases.py")
+    version, folder = _installed_mlx() or ("", "")
+    abi = releases["ABI_BY_MLX"].get(version) or releases["ABI_BY_MLX"][releases["NEWEST_MLX"]]
+    wanted, nanobind = f">={releases['OLDEST_MLX']}", releases["NANOBIND_BY_ABI"][abi]
+    # pip cannot fetch a development build. For one of those, the import asks for `rebuild`.
+    if re.fullmatch(r"[\d.]+(post\d+)?", version) and not releases["is_too_old"](version):
+        wanted = f"=={version}"
+        for module in Path(folder).glob("core.*.so"):
+            nanobind = releases["nanobind_for"](module)
+    return [f"mlx{wanted}", f"mlx-cpu{wanted}; platform_system == 'Linux'", nanobind]
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:

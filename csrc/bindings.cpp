@@ -69,7 +69,7 @@ array apply_by_names(
     std::string_view loss,
     const std::map<std::string, std::optional<array>>& named,
     const Options& options,
-    bool use_reference,
+    Method method,
     mx::Stream stream) {
   std::map<Buffer, array> operands;
   for (const auto& [name, operand] : named) {
@@ -77,7 +77,7 @@ array apply_by_names(
       operands.emplace(find_buffer(name), *operand);
     }
   }
-  return mlx_losses::apply(loss, operands, options, use_reference, stream);
+  return mlx_losses::apply(loss, operands, options, method, stream);
 }
 
 void bind_losses(nb::module_& m) {
@@ -85,6 +85,10 @@ void bind_losses(nb::module_& m) {
       .value("logits", kLogits)
       .value("log_probs", kLogProbs)
       .value("probs", kProbs);
+  nb::enum_<Method>(m, "Method")
+      .value("formula", Method::kFormula)
+      .value("kernel", Method::kKernel)
+      .value("fused", Method::kFused);
   const ScalingFields unscaled{1, 0, false};
   nb::class_<Options>(m, "Options")
       .def(
@@ -111,6 +115,7 @@ void bind_losses(nb::module_& m) {
 
 void bind_chunking(nb::module_& m) {
   m.def("after", after);
+  m.def("uninterrupted", uninterrupted);
   m.def("gate", gate);
   nb::enum_<ValueState>(m, "ValueState")
       .value("known", ValueState::kKnown)
@@ -120,9 +125,11 @@ void bind_chunking(nb::module_& m) {
       "two_pass",
       [](decltype(Passes::forward) forward,
          decltype(Passes::backward) backward,
+         bool may_edit_graph,
          Arrays operands,
          mx::Stream stream) {
-        return two_pass({forward, backward}, std::move(operands), stream);
+        const Passes passes{forward, backward, may_edit_graph};
+        return two_pass(passes, std::move(operands), stream);
       });
 }
 
@@ -138,6 +145,7 @@ void bind_mlx_internals(nb::module_& m) {
       .def("settings", &Op::settings)
       .def("apply", &Op::apply);
   m.def("op_of", Op::of);
+  m.def("ops_under", ops_under);
   m.def("inputs_of", [](const array& x) { return x.inputs(); });
   m.def("has_siblings", [](const array& x) { return !x.siblings().empty(); });
   m.def("identity", [](const array& x) { return x.id(); });
@@ -170,13 +178,6 @@ void bind_inspection(nb::module_& m) {
         return loss.takes(find_buffer(operand));
       });
   m.def("losses", all_losses);
-  m.def("kernels_under", [](const array& result) {
-    std::vector<std::tuple<gpu::Variant, int64_t>> kernels;
-    for (const Launch& launch : launches_under(result)) {
-      kernels.emplace_back(gpu::Variant::of(launch), launch.params.classes);
-    }
-    return kernels;
-  });
   m.def("take_kernel_counts", [] {
     const KernelCounts counts = take_kernel_counts();
     return std::tuple{counts.loss_only, counts.with_gradients, counts.in_place};

@@ -52,7 +52,7 @@ def memory(results: list[dict[str, Any]]) -> Figure:
     axes.plot(
         tokens, [f["logits_bytes"] / 2**20 for f in cases], ":", color="gray", label="the logits"
     )
-    axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel="peak MiB beyond the gradients")
+    axes.set(xscale="log", yscale="log", xlabel="tokens", ylabel="MiB beyond the gradients")
     axes.set_xticks(tokens, map(str, tokens))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()

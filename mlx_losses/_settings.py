@@ -1,29 +1,25 @@
 """The environment variables."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from . import _core
 
 
 def use_reference() -> bool:
-    """Reads `MLX_LOSSES_REFERENCE`, anew at each call, so that a program can switch it."""
-    value = os.environ.get("MLX_LOSSES_REFERENCE", "")
+    """Says whether a graph must hold none of our primitives, so that MLX can export it."""
+    return _is_set("MLX_LOSSES_REFERENCE")
+
+
+def use_kernels() -> bool:
+    return not _is_set("MLX_LOSSES_NO_KERNELS")
+
+
+def _is_set(name: str) -> bool:
+    """Reads a switch, anew at each call, so that a program can change it."""
+    value = os.environ.get(name, "")
     if value not in ("", "0", "1"):
-        raise ValueError(f"[mlx_losses] MLX_LOSSES_REFERENCE must be 0 or 1, not {value!r}.")
+        raise ValueError(f"[mlx_losses] {name} must be 0 or 1, not {value!r}.")
     return value == "1"
-
-
-@contextmanager
-def kernels_on() -> Iterator[None]:
-    """Sets `MLX_LOSSES_REFERENCE` aside for a block."""
-    value = os.environ.pop("MLX_LOSSES_REFERENCE", None)
-    try:
-        yield
-    finally:
-        if value is not None:
-            os.environ["MLX_LOSSES_REFERENCE"] = value
 
 
 def _read_thread_count() -> int:

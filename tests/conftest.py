@@ -20,7 +20,8 @@ import mlx.core as mx
 from mlx_losses import _blas, _core
 from mlx_losses._chunked import plan
 from mlx_losses._chunked.matmul import MatmulRunner
-from mlx_losses._commands import measure
+from mlx_losses._memory import buffer_cache
+from mlx_losses._proof import parts, store
 
 from support.back_ends import (
     DEVICES,
@@ -77,10 +78,20 @@ def pytest_runtest_call(item):
     return result
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _everything_is_sound(tmp_path_factory):
+    """Has a faulty part fail its tests, where the library would do without it. Children too."""
+    os.environ["MLX_LOSSES_CACHE"] = str(tmp_path_factory.mktemp("verdicts"))
+    for device in DEVICES:
+        for part in parts.all_parts(f"{device}0"):
+            store.save(part, store.Verdict())
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
     use_device(mx.gpu if HAS_GPU else mx.cpu)
     monkeypatch.delenv("MLX_LOSSES_REFERENCE", raising=False)
+    monkeypatch.delenv("MLX_LOSSES_NO_KERNELS", raising=False)
     mx.random.seed(0)
     _core.take_kernel_counts()
     yield
@@ -122,7 +133,6 @@ def converting(request, monkeypatch):
     use_device(mx.cpu)
     monkeypatch.setattr(_blas, "name", lambda: "a fast one")
     monkeypatch.setattr(plan, "_FEWEST_TOKENS_TO_CONVERT", 1)
-    monkeypatch.setattr(plan, "_cpu_tile_classes", lambda *_: 40)
     tiles, convert = [], MatmulRunner._in_float32
     monkeypatch.setattr(MatmulRunner, "_in_float32", lambda m, t: tiles.append(t) or convert(m, t))
     yield
@@ -131,5 +141,5 @@ def converting(request, monkeypatch):
 
 @pytest.fixture
 def no_buffer_cache():
-    with measure.no_buffer_cache():
+    with buffer_cache(0):
         yield

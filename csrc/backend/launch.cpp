@@ -30,8 +30,8 @@ void run(Launch launch, mx::Stream stream) {
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(
         "[mlx_losses] The GPU could not run " + kernel +
-        ". Set MLX_LOSSES_REFERENCE=1 to use ordinary MLX ops instead. The "
-        "cause:\n" +
+        ". Run `mlx_losses check`, which switches a failing kernel off, or "
+        "set MLX_LOSSES_NO_KERNELS=1. The cause:\n" +
         error.what());
   }
 }

@@ -38,17 +38,31 @@ class After : public Identity {
 
 } // namespace
 
-mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream) {
-  if (earlier.empty()) {
-    return identity_of(x, stream);
-  }
+mx::array
+after(const mx::array& x, Arrays earlier, bool waits, mx::Stream stream) {
   earlier.insert(earlier.begin(), x);
+  if (!waits || earlier.size() == 1) {
+    return Identity::make(
+        std::make_shared<Identity>(stream), std::move(earlier));
+  }
   mx::array result =
       Identity::make(std::make_shared<After>(stream), std::move(earlier));
   for (int i = 0; i < kIdleNodes; ++i) {
     result = identity_of(result, stream);
   }
   return result;
+}
+
+// These inputs overfill the queue of MLX's search before it comes to `end`. So
+// it puts `end` off until the queue is empty, and then follows nothing else.
+mx::array uninterrupted(const mx::array& end, mx::Stream stream) {
+  const mx::array zero(0);
+  Arrays inputs;
+  for (int i = 0; i < kSearchWidth; ++i) {
+    inputs.push_back(identity_of(zero, stream));
+  }
+  inputs.push_back(end);
+  return after(zero, std::move(inputs), false, stream);
 }
 
 } // namespace mlx_losses

@@ -8,8 +8,13 @@
 
 namespace mlx_losses {
 
-// Returns `x` as a node of its own, which is ready only when `earlier` are.
-// MLX queues what needs that node only once they have run.
-mx::array after(const mx::array& x, Arrays earlier, mx::Stream stream);
+// Returns `x` as a node of its own, which is ready only when `earlier` are. If
+// it `waits`, MLX queues what needs that node only once they have run.
+mx::array
+after(const mx::array& x, Arrays earlier, bool waits, mx::Stream stream);
+
+// Returns a scalar that is ready when `end` is. MLX queues the ops that lead to
+// `end` as one run, where it would take turns with those of another loop.
+mx::array uninterrupted(const mx::array& end, mx::Stream stream);
 
 } // namespace mlx_losses

@@ -106,10 +106,10 @@ class TwoPass : public mx::Primitive {
   Passes passes_;
   size_t value_count_;
 
-  static ValueState state_of(
+  ValueState state_of(
       const Arrays& values,
-      const std::map<int, mx::array>& cotangents) {
-    if (!is_pending(values[0])) {
+      const std::map<int, mx::array>& cotangents) const {
+    if (!passes_.may_edit_graph || !is_pending(values[0])) {
       return ValueState::kKnown;
     }
     for (const mx::array& value : values) {

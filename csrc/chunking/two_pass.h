@@ -14,7 +14,7 @@ namespace mlx_losses {
 
 // Where the function's values stand when its backward pass is built.
 enum class ValueState {
-  kKnown, // They have been evaluated.
+  kKnown, // They have been evaluated, or may not be replaced.
   kNotNeededYet, // They can wait for the cotangents.
   kNeededFirst, // A cotangent may depend on them.
 };
@@ -29,6 +29,8 @@ struct Passes {
       const std::vector<int>& wanted,
       ValueState)>
       backward;
+  // Whether the backward pass's values may replace the forward pass's.
+  bool may_edit_graph;
 };
 
 // Adds the function to MLX's graph, and returns its values.

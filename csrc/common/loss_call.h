@@ -43,6 +43,8 @@ struct LossCall {
   // come first, and the targets, if there are any, second.
   std::vector<Buffer> operands;
   Options options;
+  // Whether a backward pass may add the gradients to the loss's own node.
+  bool may_edit_graph;
 };
 
 } // namespace mlx_losses

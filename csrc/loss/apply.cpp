@@ -41,9 +41,9 @@ mx::array apply(
     std::string_view name,
     const std::map<Buffer, mx::array>& operands,
     const Options& options,
-    bool use_reference,
+    Method method,
     mx::Stream stream) {
-  LossCall call{find_loss(name), {}, options};
+  LossCall call{find_loss(name), {}, options, method == Method::kFused};
   check_operands(call.loss, operands);
   Arrays arrays;
   for (const auto& [operand, array] : operands) {
@@ -58,7 +58,7 @@ mx::array apply(
   const bool fits_kernel = call.loss.has_kernel &&
       (call.loss.columns == kElementwise || options.row_axes > 0) &&
       !reference::is_in_float64(call, arrays);
-  if (use_reference || !fits_kernel) {
+  if (method == Method::kFormula || !fits_kernel) {
     return reference::apply(call, arrays, stream);
   }
   for (size_t i = 0; i < arrays.size(); ++i) {

@@ -9,13 +9,19 @@
 
 namespace mlx_losses {
 
-// Adds the loss called `name` to MLX's graph. It runs on its kernel, unless it
-// has none for these operands, or `use_reference` asks for its formula.
+enum class Method {
+  kFormula,
+  kKernel, // The gradients take a launch of their own.
+  kFused, // An edit of MLX's graph lets one launch give both.
+};
+
+// Adds the loss called `name` to MLX's graph. Whatever the method, it runs on
+// its formula if it has no kernel for these operands.
 mx::array apply(
     std::string_view name,
     const std::map<Buffer, mx::array>& operands,
     const Options& options,
-    bool use_reference,
+    Method method,
     mx::Stream stream);
 
 } // namespace mlx_losses

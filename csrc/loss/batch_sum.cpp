@@ -47,9 +47,9 @@ class BatchSum : public mx::UnaryPrimitive {
   using UnaryPrimitive::UnaryPrimitive;
 
   static mx::array
-  make(const mx::array& x, bool use_reference, mx::Stream stream) {
+  make(const mx::array& x, bool use_formula, mx::Stream stream) {
     const bool fits = x.dtype() == mx::float32 || x.dtype() == mx::int64;
-    if (use_reference || !fits || stream.device != mx::Device::cpu) {
+    if (use_formula || !fits || stream.device != mx::Device::cpu) {
       return by_reference(x, stream);
     }
     return mx::array(
@@ -108,14 +108,13 @@ class BatchSum : public mx::UnaryPrimitive {
 
 } // namespace
 
-mx::array total(const mx::array& x, bool use_reference, mx::Stream stream) {
-  return BatchSum::make(x, use_reference, stream);
+mx::array total(const mx::array& x, bool use_formula, mx::Stream stream) {
+  return BatchSum::make(x, use_formula, stream);
 }
 
 mx::array
-count_labels(const mx::array& labels, bool use_reference, mx::Stream stream) {
-  return BatchSum::make(
-      mx::stop_gradient(labels, stream), use_reference, stream);
+count_labels(const mx::array& labels, bool use_formula, mx::Stream stream) {
+  return BatchSum::make(mx::stop_gradient(labels, stream), use_formula, stream);
 }
 
 } // namespace mlx_losses

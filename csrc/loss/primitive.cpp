@@ -7,7 +7,6 @@
 #include <sstream>
 
 #include "csrc/backend/geometry.h"
-#include "csrc/mlx_internals/graph.h"
 #include "csrc/mlx_internals/memory.h"
 #include "mlx/ops.h"
 #include "mlx/utils.h"
@@ -172,17 +171,6 @@ void FusedLoss::eval_cpu(const Arrays& operands, Arrays& outputs) {
 // `run` picks the back end by the stream.
 void FusedLoss::eval_gpu(const Arrays& operands, Arrays& outputs) {
   eval_cpu(operands, outputs);
-}
-
-std::vector<Launch> launches_under(const mx::array& result) {
-  std::vector<Launch> launches;
-  for (const mx::array& node : nodes_under({result})) {
-    const auto* fused = dynamic_cast<const FusedLoss*>(&node.primitive());
-    if (const mx::array loss = node.outputs()[0]; fused && loss.size() > 0) {
-      launches.push_back(fused->describe(node.inputs(), loss));
-    }
-  }
-  return launches;
 }
 
 KernelCounts take_kernel_counts() {

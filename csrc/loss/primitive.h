@@ -45,9 +45,6 @@ class FusedLoss : public mx::Primitive {
 
   std::vector<mx::Shape> output_shapes(const Arrays& operands) override;
 
-  // Describes the launch for a result that is not empty, without its arrays.
-  Launch describe(const Arrays& operands, const mx::array& result) const;
-
   const char* name() const override {
     return "FusedLoss";
   }
@@ -62,6 +59,9 @@ class FusedLoss : public mx::Primitive {
                                             : kCotangent;
   }
 
+  // Describes the launch for a result that is not empty, without its arrays.
+  Launch describe(const Arrays& operands, const mx::array& result) const;
+
   // Binds the arrays to a launch. Gives none if there is nothing to compute.
   std::optional<Launch> prepare(const Arrays& operands, Arrays& outputs) const;
 
@@ -74,9 +74,6 @@ class FusedLoss : public mx::Primitive {
       std::vector<int> argnums,
       const Arrays& outputs);
 };
-
-// Describes each launch that evaluating `result` would make.
-std::vector<Launch> launches_under(const mx::array& result);
 
 struct KernelCounts {
   int loss_only;

@@ -60,7 +60,8 @@ Arrays FusedLoss::first_derivatives(
     const Arrays& outputs) {
   const mx::Stream s = stream();
   const mx::array& loss = outputs[0];
-  if (wanted_.empty() && can_wait_for(loss, cotangent)) {
+  if (call_.may_edit_graph && wanted_.empty() &&
+      can_wait_for(loss, cotangent)) {
     // The loss holds this primitive, which must outlive the call.
     const auto self = loss.primitive_ptr();
     return add_gradients(

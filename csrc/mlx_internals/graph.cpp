@@ -61,6 +61,30 @@ Arrays nodes_under(Arrays results, const std::vector<Arrays>& given) {
   return nodes;
 }
 
+Arrays ops_under(const Arrays& results) {
+  Arrays ordered;
+  std::unordered_set<std::uintptr_t> seen;
+  // Each entry is a node, and how many of its inputs have been visited.
+  std::vector<std::pair<const mx::array*, size_t>> path;
+  auto enter = [&](const mx::array& x) {
+    if (is_pending(x) && x.has_primitive() && seen.insert(x.id()).second) {
+      path.emplace_back(&x, 0);
+    }
+  };
+  for (const mx::array& result : results) {
+    for (enter(result); !path.empty();) {
+      auto& [node, visited] = path.back();
+      if (visited < node->inputs().size()) {
+        enter(node->inputs()[visited++]);
+      } else {
+        ordered.push_back(*node);
+        path.pop_back();
+      }
+    }
+  }
+  return ordered;
+}
+
 Dependents::Dependents(const Arrays& sources, const Arrays& fence) {
   for (const mx::array& source : sources) {
     known_.emplace(source.id(), true);

@@ -18,6 +18,10 @@ bool is_made_by(const mx::array& array, std::string_view primitive);
 // The search stops at the arrays in `given`.
 Arrays nodes_under(Arrays results, const std::vector<Arrays>& given = {});
 
+// Lists the pending results of ops that `results` depend on, themselves
+// included, once each, and each after its inputs.
+Arrays ops_under(const Arrays& results);
+
 // The arrays that are one of `sources`, or are computed from one. All questions
 // together visit each op once, so the arrays that they reach must stay alive.
 class Dependents {

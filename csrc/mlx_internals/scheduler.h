@@ -16,6 +16,11 @@ namespace mlx_losses {
 // more tasks than this are unfinished.
 constexpr int kMostActiveTasks = 10;
 
+// Assumes (MLX 0.32.2 to 0.32.5; test: test_several_losses_take_turns) that MLX
+// orders ops by a breadth-first search from the results, and puts a node's
+// remaining inputs on a stack while this many nodes are in its queue.
+constexpr int kSearchWidth = 20;
+
 // Calls `task`, on another thread, when the stream's work so far is done.
 using Notifier = void(mx::Stream, std::function<void()> task);
 

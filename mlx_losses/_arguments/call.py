@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 
 from .. import _core, _settings
+from .._proof import parts, verdicts
 
 StreamOrDevice: TypeAlias = mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None
 
+_WITH_KERNELS = {loss.name for loss in _core.losses() if loss.has_kernel}
 _REDUCTION_SLIPS = {"batchmean": " PyTorch's 'batchmean' is 'mean' here."}
 
 
@@ -28,21 +30,43 @@ def type_name(x: mx.array) -> str:
 
 
 class Call:
-    """One call of a public function: its name, for messages, and where it runs."""
+    """One call of a public function: its name, for messages, where it runs, and what it may use."""
 
     def __init__(self, function: str, stream: StreamOrDevice = None) -> None:
         self.function = function
         self.use_reference = _settings.use_reference()
+        self._use_kernels = _settings.use_kernels() and not self.use_reference
+        self.has_used_formula = False
         try:
             self.stream = _core.to_stream(stream)
         except TypeError:
             raise self.error(f"stream must be an mx.Stream or mx.Device, not {stream!r}.") from None
         except ValueError as error:
             raise self.error(f"stream={stream} cannot be used: {error}") from None
+        self._device = parts.device_name(self.stream.device)
+
+    def may_use(self, part: str) -> bool:
+        """Says whether a part of the library has proved itself on this call's device."""
+        return not self.use_reference and verdicts.is_sound(self._device, part)
+
+    @property
+    def sums_by_formula(self) -> bool:
+        return not (self._use_kernels and self.may_use(parts.BATCH_SUM))
 
     def apply(self, loss: str, options: _core.Options, **operands: mx.array | None) -> mx.array:
         """Runs a loss of metal/losses/table.h, with the operands under their buffers' names."""
-        return _core.apply(loss, operands, options, self.use_reference, self.stream)
+        floats = operands["inputs"], operands.get("targets")
+        method = self._method(loss, [x.dtype for x in floats if x is not None])
+        self.has_used_formula |= method == _core.Method.formula
+        return _core.apply(loss, operands, options, method, self.stream)
+
+    def _method(self, loss: str, dtypes: list[mx.Dtype]) -> _core.Method:
+        if not self._use_kernels or loss not in _WITH_KERNELS or mx.float64 in dtypes:
+            return _core.Method.formula
+        if not (self.may_use(parts.kernel_name(loss, *dtypes)) and self.may_use(parts.PRIMITIVE)):
+            return _core.Method.formula
+        is_fused = self.may_use(parts.WITNESS) and self.may_use(parts.FUSED_KERNELS)
+        return _core.Method.fused if is_fused else _core.Method.kernel
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"[{self.function}] {message}")

@@ -1,7 +1,9 @@
 """Runs one of a head's matmuls on a chunk of tokens, forward and backward, as the plan says."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 
@@ -11,6 +13,9 @@ from .loss_scale import LossScale
 from .plan import MatmulPlan
 from .sequencer import Sequencer
 from .sums import Sums
+
+# The hidden states of some chunks, each with its logits' gradient under the loss scale.
+Group: TypeAlias = Sequence[tuple[mx.array, mx.array]]
 
 
 @dataclass(frozen=True)
@@ -40,48 +45,42 @@ class MatmulRunner:
             self.sequencer.done(logits)
         return logits
 
-    def backward(
-        self, hidden: mx.array, gradient: mx.array, wants_hidden: bool, sums: Sums, scale: LossScale
-    ) -> mx.array | None:
-        """Maps the logits' gradient to the hidden states', and adds the operands' to `sums`.
-
-        The first two gradients are under `scale`, and the sums are true ones.
-        """
-        trained = [operand for operand in self.matmul.operands if operand in sums.trained]
-        by_hidden = self._transposed(gradient) if wants_hidden and not self.plan.converts else None
-        if self.plan.backward_by_tiles:
-            self.sequencer.done(gradient, by_hidden)
-            by_hidden = self._by_tiles(
-                hidden, gradient, by_hidden, wants_hidden, trained, sums, scale
-            )
-        else:
-            for operand in trained:
-                if operand is self.matmul.bias:
-                    sums.add(operand, *_sum_rows(gradient, scale))
-                else:
-                    sums.add_product(operand, gradient.T, *scale.shrink(hidden))
-        return None if by_hidden is None else by_hidden.astype(hidden.dtype)
-
-    def _by_tiles(
-        self,
-        hidden: mx.array,
-        gradient: mx.array,
-        by_hidden: mx.array | None,
-        wants_hidden: bool,
-        trained: list[Shared],
-        sums: Sums,
-        scale: LossScale,
-    ) -> mx.array | None:
-        """Adds to `sums` a tile at a time. While it converts, it also sums up `by_hidden`."""
-        dtype = mx.float32 if self.plan.converts else self.matmul.dtype
-        rows, scale_of_weight = scale.shrink(hidden.astype(dtype))
+    def by_hidden(self, gradient: mx.array, dtype: mx.Dtype) -> mx.array:
+        """Maps the logits' gradient to that of the hidden states, which have this type."""
+        if not self.plan.converts:
+            return self._transposed(gradient).astype(dtype)
+        total = None
+        self.sequencer.done(gradient)
         for tile in self.plan.tiles:
-            part = self.sequencer.after(gradient)[:, tile].astype(dtype)
-            if wants_hidden and self.plan.converts:
-                weight = self._in_float32(tile)
-                by_hidden = (
-                    part @ weight if by_hidden is None else mx.addmm(by_hidden, part, weight)
-                )
+            part = self.sequencer.after(gradient)[:, tile].astype(mx.float32)
+            weight = self._in_float32(tile)
+            total = part @ weight if total is None else mx.addmm(total, part, weight)
+            self.sequencer.done(total)
+        assert total is not None
+        return total.astype(dtype)
+
+    def add_to_sums(self, group: Group, sums: Sums, scale: LossScale) -> None:
+        """Adds a group's part of the operands' gradients to `sums`."""
+        trained = [operand for operand in self.matmul.operands if operand in sums.trained]
+        if self.plan.sums_by_tiles:
+            self._add_by_tiles(group, trained, sums, scale)
+            return
+        for (hidden, gradient), operand in product(group, trained):
+            if operand is self.matmul.bias:
+                sums.add(operand, *_sum_rows(gradient, scale))
+            else:
+                sums.add_product(operand, gradient.T, *scale.shrink(hidden))
+
+    def _add_by_tiles(
+        self, group: Group, trained: list[Shared], sums: Sums, scale: LossScale
+    ) -> None:
+        dtype = mx.float32 if self.plan.converts else self.matmul.dtype
+        rows, scale_of_weight = scale.shrink(_join([x for x, _ in group]).astype(dtype))
+        first, *others = (gradient for _, gradient in group)
+        for tile in self.plan.tiles:
+            # The tile's temporaries are all made from this join, so its first input holds them up.
+            parts = [x[:, tile] for x in (self.sequencer.after(first), *others)]
+            part = _join(parts).astype(dtype)
             by_weight = part.T @ rows
             for operand in trained:
                 term, own_scale = by_weight, scale_of_weight
@@ -92,8 +91,7 @@ class MatmulRunner:
                         term, own_scale = own_scale.down(term, mx.float32), LossScale()
                     term = self._dequantize_vjp(operand, tile, term)
                 sums.add_to_tile(operand, tile, term, own_scale, self.sequencer)
-            self.sequencer.done(by_hidden, *sums.totals.values())
-        return by_hidden
+            self.sequencer.done(*sums.totals.values())
 
     def _dequantize_vjp(self, operand: Shared, tile: slice, by_weight: mx.array) -> mx.array:
         """Maps the gradient of a dequantized tile to that of its scales or of its offsets."""
@@ -136,6 +134,10 @@ class MatmulRunner:
 
     def _weight_tile(self, tile: slice) -> mx.array:
         return self.sequencer.after(self._weight)[tile]
+
+
+def _join(parts: list[mx.array]) -> mx.array:
+    return parts[0] if len(parts) == 1 else mx.concatenate(parts)
 
 
 def _sum_rows(gradient: mx.array, scale: LossScale) -> tuple[mx.array, LossScale]:

@@ -1,27 +1,32 @@
 """Decides how one pass over the tokens is cut up. The rest of this package only follows the plan.
 
-A chunk is a range of the selected tokens. Within a chunk, a matmul can work on a tile, which is a
-range of the classes. A trained weight then needs no second copy of its gradient, and a CPU can
-convert the weight to float32 piece by piece.
+A chunk is a range of the selected tokens. A group is a run of chunks that add to a trained weight's
+gradient together. A tile is a range of the classes: a trained weight then needs no second copy of
+its gradient, and a weight can be converted to float32 piece by piece.
+
+MLX keeps a freed buffer for another of the same size only. So the memory of a pass is that of one
+chunk of each size that it has, and chunks come in few sizes, whatever number of tokens counts.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 import mlx.core as mx
 
 from .. import _blas
 from .._lazy.nodes import Matmul, Shared
-
-# Enough for a matmul to run at full speed.
-CPU_TOKENS, GPU_TOKENS = 512, 1024
+from .limits import CPU, Limits
 
 # Of chunks, and of tiles over all chunks. MLX's transforms recurse along the chain that these
 # form, and a far longer one overflows the stack.
-MOST_STEPS = 2048
+MOST_STEPS = 8192
 
-_GPU_TILES = 4
-_MOST_TILE_BYTES = 16 << 20
-_FEWEST_TILE_CLASSES = 64
+# What a pass may take, as a share of the logits. The manual promises 0.3.
+_SHARE = 0.285
+# A half-precision sum of this many terms has under twice the error of one matmul over all tokens.
+_MOST_HALF_TERMS = 7
+_FEWEST_TILES = 4
 # For fewer, converting the weight takes longer than multiplying it as it is.
 _FEWEST_TOKENS_TO_CONVERT = 32
 
@@ -29,15 +34,18 @@ _FEWEST_TOKENS_TO_CONVERT = 32
 @dataclass(frozen=True)
 class MatmulPlan:
     converts: bool = False  # Multiplies in float32, and converts the weight a tile at a time.
-    backward_by_tiles: bool = False
+    sums_by_tiles: bool = False
     tiles: tuple[slice, ...] = ()
 
 
 @dataclass(frozen=True)
 class Plan:
-    chunks: tuple[slice, ...]
+    chunks: tuple[slice, ...]  # The last may reach past the selected tokens.
     matmuls: dict[Matmul, MatmulPlan]  # Each comes after those that it needs.
-    sums_in_float32: bool = False  # For the gradients of half-precision weights.
+    group: int = 1
+    # The trained operands in half precision whose gradients are summed in float32.
+    in_float32: frozenset[Shared] = frozenset()
+    is_large: bool = False  # Whether other passes should wait for it.
 
 
 @dataclass(frozen=True)
@@ -46,9 +54,19 @@ class Job:
 
     matmuls: list[Matmul]
     tokens: int  # All of them, which sets how much memory a pass may take.
-    selected: int  # Those that reach the matmuls.
+    logits_bytes: int  # Of one token.
+    selected: int  # The tokens that reach the matmuls.
     chunk_size: int | None  # The caller's wish.
-    on_cpu: bool
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one pass takes."""
+
+    row_bytes: int  # For each row of a chunk: the logits, and all that is made of them.
+    trained: tuple[Shared, ...] = ()  # The operands whose gradients it sums.
+    other_bytes: int = 0  # However it is cut up.
 
 
 def plan_whole(job: Job) -> Plan:
@@ -56,60 +74,144 @@ def plan_whole(job: Job) -> Plan:
     return Plan((slice(0, job.selected),), dict.fromkeys(job.matmuls, MatmulPlan()))
 
 
-def plan_pass(job: Job, trained: list[Shared]) -> Plan:
-    """Plans a pass that sums the gradients of `trained`. A forward pass has none."""
-    size = job.chunk_size or _default_chunk_size(job, trained)
-    chunks = _ranges(job.selected, max(size, _ceil(job.selected, MOST_STEPS)))
-    matmuls = {matmul: _plan_matmul(job, matmul, trained, len(chunks)) for matmul in job.matmuls}
-    # In half precision, the error of a sum would grow with the number of chunks.
-    return Plan(chunks, matmuls, sums_in_float32=len(chunks) > 2)
+def plan_pass(job: Job, needs: Needs) -> Plan:
+    """Plans the pass with the largest chunks that fit its room."""
+    row_bytes = needs.row_bytes + sum(_workspace(job, matmul) for matmul in job.matmuls)
+    room = _room(job)
+    tile_bytes = min(job.limits.tile_bytes, room // 4)
+    for sizes in _cuts(job, row_bytes):
+        matmuls = {m: _plan_matmul(job, m, needs, len(sizes), tile_bytes) for m in job.matmuls}
+        chunk = sum(set(sizes)) * row_bytes
+        step = chunk + tile_bytes * any(m.converts or m.sums_by_tiles for m in matmuls.values())
+        left = room - step - needs.other_bytes
+        group, in_float32, for_sums = _plan_sums(job, needs, sizes, left)
+        # Where the rest takes nearly all the room, yet smaller chunks would save little.
+        if step <= job.limits.most_bytes and (for_sums <= left or chunk <= room // 8):
+            break
+    chunks = tuple(map(slice, accumulate([0, *sizes]), accumulate(sizes)))
+    return Plan(chunks, matmuls, group, in_float32, chunk > job.limits.small_bytes)
 
 
-def _default_chunk_size(job: Job, trained: list[Shared]) -> int:
-    """Returns the size for full speed, or all the tokens where chunks would save no memory."""
-    size = max(_fast_chunk_size(job, matmul, trained) for matmul in job.matmuls)
-    saved = max(_logits_bytes(matmul, job.selected - size) for matmul in job.matmuls)
-    if saved <= sum(_bytes_for_sums(matmul, trained) for matmul in job.matmuls):
-        size = job.selected
-    if any(_converts(job, matmul) for matmul in job.matmuls):
-        # Two chunks need no float32 sum, and leave room for the converted tiles.
-        return min(size, _ceil(job.tokens, 2))
-    return size
+def common_chunk_size(logits_bytes: int, tokens: int) -> int:
+    """Sizes a chunk from shapes alone, so that different machines agree. It fits on each."""
+    room = min(_room(Job([], tokens, logits_bytes, tokens, None, CPU)), CPU.most_bytes)
+    return _power_of_two(min(room // (2 * logits_bytes), CPU.chunk_rows))
 
 
-def _fast_chunk_size(job: Job, matmul: Matmul, trained: list[Shared]) -> int:
-    if job.on_cpu:
-        return CPU_TOKENS
-    # Each chunk passes over the whole sum, which a GPU does slowly beside its matmuls.
-    return max(GPU_TOKENS, matmul.hidden_size) if matmul.weight in trained else GPU_TOKENS
+def _room(job: Job) -> int:
+    """Returns the bytes that a pass may take beyond its gradients."""
+    room = int(_SHARE * max(job.tokens, job.limits.few_tokens) * job.logits_bytes)
+    room = max(room, job.limits.least_bytes)
+    if any(_converts_for_speed(job, matmul) for matmul in job.matmuls):
+        # Whole logits need no tiles, so these must take the place of some logits.
+        return min(room, (job.tokens + 1) * job.logits_bytes * 9 // 10)
+    return room
 
 
-def _bytes_for_sums(matmul: Matmul, trained: list[Shared]) -> int:
-    """Estimates what chunks add to the gradients: a float32 sum, or a tile on its way into one."""
-    arrays = [operand.array for operand in matmul.operands if operand in trained]
-    return sum(a.size * (4 if a.itemsize < 4 else 1) for a in arrays if a.ndim == 2)
+def _cuts(job: Job, row_bytes: int) -> Iterator[list[int]]:
+    """Yields the sizes of the chunks for each way to cut a pass, from the fastest way on."""
+    selected, least = job.selected, _ceil(job.selected, MOST_STEPS)
+    if job.chunk_size:
+        size = max(job.chunk_size, least)
+        yield [selected] if selected <= size else _in_halves(selected, size)
+        return
+    most = job.limits.chunk_rows
+    if selected <= most and selected * row_bytes <= job.limits.small_bytes:
+        yield [selected]
+    for count in (1, 2) if selected == job.tokens else ():  # No mask will change these sizes.
+        if (size := _ceil(selected, count)) <= most:
+            yield [size] * count
+    size = _power_of_two(_ceil(selected, _ceil(selected, most)))
+    if selected <= most // 32:  # A few spare rows cost less than another pass over the weight.
+        size = _power_of_two(2 * selected - 1)
+    while size >= 2 * least:
+        yield _in_halves(selected, size)
+        size //= 2
+    yield _in_halves(selected, max(size, least))
 
 
-def _plan_matmul(job: Job, matmul: Matmul, trained: list[Shared], chunks: int) -> MatmulPlan:
-    converts, weight = _converts(job, matmul), matmul.weight.array
-    trains_matrix = any(part in trained and part is not matmul.bias for part in matmul.operands)
+def _in_halves(rows: int, size: int) -> list[int]:
+    """Covers `rows` with chunks of `size`, its half, its quarter and so on, with few to spare."""
+    sizes, spare = [], size // 4
+    while rows > 0:
+        while size > 1 and (size - rows > spare or _ceil(size, 2) >= rows):
+            size = _ceil(size, 2)
+        sizes.append(size)
+        rows -= size
+    return sizes
+
+
+def _plan_sums(
+    job: Job, needs: Needs, sizes: list[int], room: int
+) -> tuple[int, frozenset[Shared], int]:
+    """Returns the chunks in a group, what is summed in float32, and the bytes that both take.
+
+    The error of a sum in half precision grows with its terms. So either they are few groups, whose
+    logits' gradients wait in memory, or the sum is in float32: whichever takes less.
+    """
+    half = frozenset(x for x in needs.trained if x.array.itemsize < 4 and len(sizes) > 2)
+    summing = [matmul for matmul in job.matmuls if _matrices(matmul, needs)]
+    if not summing:
+        return 1, half, 0
+    matrices = half & {matrix for matmul in summing for matrix in _matrices(matmul, needs)}
+    waiting = sizes[0] * sum((m.width + m.hidden_size) * m.dtype.size for m in summing)
+    in_float32 = sum(4 * matrix.array.size for matrix in matrices)
+    few = _ceil(len(sizes), _MOST_HALF_TERMS)
+    if in_float32 > max((few - 1) * waiting, job.limits.small_bytes):
+        return few, half - matrices, (few - 1) * waiting
+    # Each group passes over the whole sum, which a GPU does slowly beside its matmuls.
+    rows = 0 if job.limits.is_cpu else max(matmul.hidden_size for matmul in summing)
+    group = max(min(rows // sizes[0], 1 + (room - in_float32) // waiting), 1)
+    return group, half, in_float32 + (group - 1) * waiting
+
+
+def _matrices(matmul: Matmul, needs: Needs) -> list[Shared]:
+    """Lists the trained operands of a matmul, but for its bias."""
+    return [x for x in matmul.operands if x in needs.trained and x is not matmul.bias]
+
+
+def _plan_matmul(job: Job, matmul: Matmul, needs: Needs, chunks: int, room: int) -> MatmulPlan:
+    weight, limits = matmul.weight.array, job.limits
+    is_mixed = not matmul.quantization and weight.dtype != matmul.dtype
+    converts = is_mixed or _converts_for_speed(job, matmul)
+    is_trained = bool(_matrices(matmul, needs))
     # One chunk's gradient for the whole matrix takes no extra memory if there are no other chunks,
     # or if the matmul adds it into the sum, as the CPU's does in float32.
-    adds_in_place = job.on_cpu and weight.dtype == mx.float32
-    fits_whole = weight.dtype == matmul.dtype and (chunks == 1 or adds_in_place)
+    adds_in_place = limits.is_cpu and weight.itemsize >= 4
+    fits_whole = weight.dtype == matmul.dtype and not converts and (chunks == 1 or adds_in_place)
+    sums_by_tiles = is_trained and not fits_whole
+    if not (converts or sums_by_tiles):
+        return MatmulPlan()
 
-    count = _GPU_TILES
-    if job.on_cpu:
-        count = _ceil(matmul.width, _cpu_tile_classes(job, matmul, _ceil(job.selected, chunks)))
+    # A bound on a group's rows. It does not depend on the mask, and so neither do the tiles.
+    rows = min(limits.chunk_rows + 2 * matmul.hidden_size * is_trained, job.tokens)
+    rows = min(rows, _room(job) // job.logits_bytes)
+    # The bytes of a tile's copies, for each element of its parts of the weight and of the logits.
+    copies = 12 if converts or matmul.quantization else matmul.dtype.size
+    by_weight = copies + 4 * (
+        is_trained and weight.itemsize < 4 and _may_sum_in_float32(job, matmul)
+    )
+    classes = room // (by_weight * matmul.hidden_size + copies * rows)
+    count = max(_ceil(matmul.width, max(classes, limits.tile_classes)), _FEWEST_TILES)
     count = min(count, max(MOST_STEPS // (len(job.matmuls) * chunks), 1))
-    tiles = _ranges(matmul.width, _ceil(matmul.width, count))
-    return MatmulPlan(converts, converts or (trains_matrix and not fits_whole), tiles)
+    return MatmulPlan(converts, sums_by_tiles, _tiles(matmul.width, count))
 
 
-def _converts(job: Job, matmul: Matmul) -> bool:
+def _may_sum_in_float32(job: Job, matmul: Matmul) -> bool:
+    return job.tokens // _MOST_HALF_TERMS > matmul.hidden_size
+
+
+def _tiles(classes: int, count: int) -> tuple[slice, ...]:
+    """Cuts the classes into about `count` tiles of one size, and perhaps a small one."""
+    size = max(classes // count, 1)
+    size -= size % 8 if size > 64 * count else 0  # A GPU's matmul is faster on aligned columns.
+    return tuple(slice(first, min(first + size, classes)) for first in range(0, classes, size))
+
+
+def _converts_for_speed(job: Job, matmul: Matmul) -> bool:
     """Says whether to multiply in float32. MLX's other CPU matmuls are tens of times slower."""
     return (
-        job.on_cpu
+        job.limits.is_cpu
         and matmul.weight.array.dtype != mx.float32
         and matmul.dtype != mx.float64
         and job.selected >= _FEWEST_TOKENS_TO_CONVERT
@@ -117,20 +219,17 @@ def _converts(job: Job, matmul: Matmul) -> bool:
     )
 
 
-def _cpu_tile_classes(job: Job, matmul: Matmul, rows: int) -> int:
-    """Sizes a tile, which has three float32 copies of its part of the weight and of the logits."""
-    room = min(_MOST_TILE_BYTES, _logits_bytes(matmul, job.tokens) // 4)
-    return max(room // (12 * (matmul.hidden_size + rows)), _FEWEST_TILE_CLASSES)
+def _workspace(job: Job, matmul: Matmul) -> int:
+    """Returns what a matmul takes for each row, beside its logits."""
+    # The hidden states' gradient, and a float32 copy of both where the weight is converted.
+    copies = 3 if _converts_for_speed(job, matmul) else matmul.dtype.size / 4
+    if job.limits.summed_classes and not matmul.quantization:
+        copies += _ceil(matmul.width, job.limits.summed_classes)
+    return int(4 * copies * matmul.hidden_size)
 
 
-def _logits_bytes(matmul: Matmul, rows: int) -> int:
-    return rows * matmul.width * matmul.dtype.size
-
-
-def _ranges(length: int, most: int) -> tuple[slice, ...]:
-    """Cuts `length` into as few ranges as will do, of about one size."""
-    count = _ceil(length, most)
-    return tuple(slice(i * length // count, (i + 1) * length // count) for i in range(count))
+def _power_of_two(most: int) -> int:
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def _ceil(dividend: int, divisor: int) -> int:

@@ -14,11 +14,13 @@ class Selection:
     """Packs the rows of the counted tokens, in their order, into `size` slots.
 
     Under `mx.compile` their number is unknown. `size` is then a bound, and some slots are spare.
+    So are those of a chunk that reaches past `size`. A spare slot repeats a token that counts: an
+    ignored token's row may hold NaN, and zeros could make one, as a temperature of 0 would.
     """
 
     tokens: int
     size: int
-    # Empty if every token is its own slot. Otherwise: whether each token counts, the token in each
+    # Empty if every token is its own slot. Otherwise: whether each token counts, a token for each
     # slot, the slot of each token, and, if slots may be spare, whether each is in use. They are a
     # list so that they can be operands of a pass.
     arrays: list[mx.array]
@@ -41,36 +43,63 @@ class Selection:
         slots = mx.clip(mx.cumsum(counted.astype(mx.int32)) - 1, 0, size - 1)
         if is_exact:
             return Selection(tokens, size, [counted, order, slots])
-        # A spare slot repeats a token that counts. An ignored token's row may hold NaN, and a row
-        # of zeros could make one, as a temperature of 0 would.
         in_use = numbers[:size] < counted.sum()
-        return Selection(tokens, size, [counted, mx.where(in_use, order, order[0]), slots, in_use])
+        return Selection(tokens, size, [counted, order, slots, in_use])
 
     def gather(self, x: mx.array, chunk: slice) -> mx.array:
         """Returns the rows of `x` that lie in these slots."""
+        fits = chunk.stop <= self.size
+        slots = chunk if fits else mx.minimum(mx.arange(chunk.start, chunk.stop), self.size - 1)
         if not self.arrays:
-            return x[chunk]
+            return x[slots]
         _, order, _, *in_use = self.arrays
-        rows = self._take(x, order[chunk])
         if not in_use:
-            return rows
+            return self._take(x, order[slots])
+        rows = self._take(x, mx.where(in_use[0][slots], order[slots], order[:1]))
         # Where no token counts, there is none to repeat. As a label or an index, -1 is harmless.
         filler = -1 if mx.issubdtype(x.dtype, mx.signedinteger) else is_float(x)
         # Not a scalar: with one, MLX 0.32.2 maps the gradient of this gather wrongly under vmap.
         any_counts = in_use[0][:1].reshape([1] * x.ndim)
         return mx.where(any_counts, rows, mx.array(filler, x.dtype))
 
-    def gather_cotangent(self, x: mx.array) -> mx.array:
-        """Returns the cotangent of every slot, which is 0 for a spare one."""
-        if not self.arrays:
+    def gather_cotangent(self, x: mx.array, slots: int) -> mx.array:
+        """Returns the cotangent of this many slots, which is 0 for a spare one."""
+        if self.arrays:
+            x = self._unless_spare(x[self.arrays[1]], slice(None))
+        if slots == self.size:
             return x
-        _, order, _, *in_use = self.arrays
-        return mx.where(in_use[0], x[order], 0) if in_use else x[order]
+        return mx.concatenate([x, mx.zeros((slots - self.size, *x.shape[1:]), x.dtype)])
+
+    def of_counted(self, x: mx.array) -> mx.array:
+        """Returns a number for each token, with 0 in the place of the ignored ones'."""
+        return mx.where(self.arrays[0], x, 0) if self.arrays else x
+
+    def unwritten(self, x: mx.array) -> mx.array:
+        """Makes NaN of `x` if some tokens that count have no slot, and so will get no rows."""
+        if len(self.arrays) < 4 or self.size == self.tokens:
+            return x
+        return mx.where(self.arrays[0].sum() > self.size, mx.nan, x)
+
+    def put(self, whole: mx.array, rows: mx.array, chunk: slice) -> mx.array:
+        """Writes a chunk's rows to their tokens' places in `whole`, whose memory that reuses."""
+        if chunk.stop > self.size:
+            rows, chunk = rows[: self.size - chunk.start], slice(chunk.start, self.size)
+        if self.arrays:  # A spare slot's token is an ignored one, which gets zeros.
+            places = mx.stop_gradient(self.arrays[1][chunk, None])
+            return mx.put_along_axis(whole, places, self._unless_spare(rows, chunk), 0)
+        whole = mx.array(whole)
+        whole[chunk] = rows
+        return whole
+
+    def _unless_spare(self, rows: mx.array, chunk: slice) -> mx.array:
+        if len(self.arrays) < 4:
+            return rows
+        return mx.where(self.arrays[3][chunk].reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
 
     def scatter(self, x: mx.array) -> mx.array:
         """Maps a row for each slot to a row for each token, with zeros for the ignored ones."""
         if not self.arrays:
-            return x
+            return x if len(x) == self.size else x[: self.size]
         counted, _, slots, *_ = self.arrays
         return mx.where(counted.reshape(-1, *[1] * (x.ndim - 1)), self._take(x, slots), 0)
 

@@ -11,8 +11,8 @@ from .sequencer import Sequencer
 
 @dataclass
 class Sums:
-    trained: list[Shared]
-    in_float32: bool  # Even for an operand in half precision.
+    trained: tuple[Shared, ...]
+    in_float32: frozenset[Shared]  # Though they are in half precision.
     totals: dict[Shared, mx.array] = field(default_factory=dict)
 
     def add(self, operand: Shared, gradient: mx.array, scale: LossScale) -> None:
@@ -47,5 +47,4 @@ class Sums:
         return self.totals[operand].astype(operand.array.dtype)
 
     def _type_for(self, operand: Shared) -> mx.Dtype:
-        array = operand.array
-        return mx.float32 if self.in_float32 and array.itemsize < 4 else array.dtype
+        return mx.float32 if operand in self.in_float32 else operand.array.dtype

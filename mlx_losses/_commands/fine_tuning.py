@@ -30,7 +30,6 @@ from .._training.reports import Reports
 from .._training.run import Run
 from .._training.settings import Settings, add_resume_flags
 from .._training.step import Loss, Stepper, checkpoint_layers, random_key
-from .check import preflight
 
 _OPTIMIZERS = {
     "adam": optimizers.Adam,
@@ -166,7 +165,6 @@ class FineTuning:
         if args.grad_checkpoint:
             dropout = (args.lora_parameters or {}).get("dropout", 0)
             checkpoint_layers(call, model, dropout, self.source.needs_kv_cache)
-        preflight.check_on_a_gpu(call.function, model, loss, next(order.training()))
 
         def write_result(folder: Path, step: int | None) -> None:
             number = step and step + run.notes["numbered_from"]
@@ -203,7 +201,6 @@ class FineTuning:
         return first(shuffled(batches, self.args.batch_size, random), self.args.test_batches or -1)
 
     def test(self, batches: Sequence[Batch], loss: Loss) -> dict[str, float]:
-        preflight.check_on_a_gpu(self.call.function, self.model, loss, batches[0])
         figures = evaluate(self.model, loss, progress(batches, "Calculating loss..."))
         if math.isnan(figures["loss"]):
             raise self.call.error("The test loss is NaN, so the model or its adapters are broken.")

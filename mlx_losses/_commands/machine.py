@@ -26,6 +26,8 @@ def describe() -> dict[str, str]:
         facts["gpu"] = str(mx.device_info()["device_name"])
     if _settings.use_reference():
         facts["settings"] = "MLX_LOSSES_REFERENCE=1"
+    elif not _settings.use_kernels():
+        facts["settings"] = "MLX_LOSSES_NO_KERNELS=1"
     return facts
 
 

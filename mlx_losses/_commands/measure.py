@@ -1,9 +1,8 @@
-"""Time and peak memory of MLX work."""
+"""The time of MLX work."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -42,31 +41,3 @@ def median_seconds(
     while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < end else fewest_rounds):
         rounds.append([_seconds(work, submit, wait) for work in works])
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
-
-
-def peak_bytes(pending: Any) -> int:
-    """Evaluates these arrays, and returns the memory it took beyond what is alive already."""
-    mx.synchronize()
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    mx.eval(pending)
-    return max(mx.get_peak_memory() - before, 0)
-
-
-@contextmanager
-def no_buffer_cache() -> Iterator[None]:
-    """Turns off MLX's buffer cache, which hides writes to freed memory and inflates its counts."""
-    limit = mx.set_cache_limit(0)
-    mx.clear_cache()
-    try:
-        yield
-    finally:
-        mx.set_cache_limit(limit)
-
-
-def unshared_copy(x: mx.array) -> mx.array:
-    """Makes a copy that nothing else holds, as with a model's logits."""
-    copy = x * 1
-    mx.eval(copy)
-    mx.synchronize()
-    return copy

@@ -5,7 +5,6 @@ Nothing here may import the extension.
 """
 
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from .. import _installation
-from .._releases import ABI_BY_MLX, NANOBIND_BY_ABI, NEWEST_MLX, OLDEST_MLX
+from .._releases import ABI_BY_MLX, NEWEST_MLX, OLDEST_MLX, is_too_old, nanobind_for
 
 _PACKAGE = Path(__file__).parent.parent
 
@@ -28,12 +27,8 @@ def _run(step: str, *command: object) -> None:
         raise _Failure(f"{step} failed; the cause is above.")
 
 
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
-
-
 def _admit(version: str) -> None:
-    if _release(version) < _release(OLDEST_MLX):
+    if is_too_old(version):
         raise _Failure(
             f"MLX {version} is older than {OLDEST_MLX}, the oldest that this source builds for. "
             f"Run: {_installation.install_command(NEWEST_MLX)}"
@@ -45,20 +40,14 @@ def _admit(version: str) -> None:
         )
 
 
-def _nanobind() -> str:
-    """Picks the nanobind that fits the ABI tag in MLX's module, or else the newest."""
-    import mlx.core as mx
-
-    module = Path(mx.__file__).read_bytes()
-    tag = re.search(rb"v(\d+)_system_lib|nanobind_system_lib\w+_v(\d+)", module)
-    return NANOBIND_BY_ABI.get(int(tag[1] or tag[2]) if tag else 0, "nanobind")
-
-
 def _install_tools(folder: Path) -> None:
     """Installs the build tools in an environment of their own, so the user's does not change."""
+    import mlx.core as mx
+
+    nanobind = nanobind_for(Path(mx.__file__))
     _run("Making an environment for the build tools", sys.executable, "-m", "venv", folder)
     pip = [folder / "bin/python", "-I", "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    _run("Fetching the build tools", *pip, "install", "cmake>=3.25", "ninja", _nanobind())
+    _run("Fetching the build tools", *pip, "install", "cmake>=3.25", "ninja", nanobind)
 
 
 def _build(source: Path, mlx_version: str, work: Path, prefix: Path) -> None:

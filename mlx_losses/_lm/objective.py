@@ -6,8 +6,8 @@ import mlx.core as mx
 
 from .._arguments import options
 from .._arguments.call import Call
-from .._chunked.driver import RowLoss
 from .._chunked.rows import map_rows
+from .._chunked.tail import RowLoss
 from .._lazy.logits import LogitsGraph
 from .._losses.cross_entropy import cross_entropy_rows
 from .._losses.divergences import Distribution, divergence_rows

@@ -12,6 +12,7 @@ from .._arguments import options
 from .._arguments.call import Call, StreamOrDevice
 from .._arguments.labels import Targets, as_labels, explain_shapes, read_targets, without
 from .._arguments.scaling import Scaling
+from .._chunked.plan import common_chunk_size
 from .._chunked.rows import map_rows
 from .._lazy.logits import (
     LazyLogits,
@@ -21,11 +22,9 @@ from .._lazy.logits import (
     fuse_scaling,
     read_logits,
 )
+from .._lazy.rewrite import count_rows
 from .reduction import REDUCTIONS, place_class_weights, reduce
 from .shards import Shards
-
-# Ranks exchange once per chunk, so their chunks must not depend on their machines.
-_SHARDED_CHUNK_SIZE = 1024
 
 
 def cross_entropy(
@@ -128,7 +127,9 @@ def cross_entropy_of(
     by_class = options.class_weights(call, class_weights, classes)
     logits, scaling = fuse_scaling(logits, scaling)
     if shards and isinstance(logits, LogitsGraph) and logits.hints.chunk_size is None:
-        logits = replace(logits, hints=replace(logits.hints, chunk_size=_SHARDED_CHUNK_SIZE))
+        # Ranks exchange once per chunk, so their chunks must not depend on their machines.
+        size = common_chunk_size(logits.shape[-1] * logits.dtype.size, count_rows(logits.whole))
+        logits = replace(logits, hints=replace(logits.hints, chunk_size=size))
     loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
     in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, logits.dtype)
     both = [logits, targets] if labels is None else [logits]
@@ -139,6 +140,7 @@ def cross_entropy_of(
         labels,
         in_rows,
         steepness=scaling.logit_scale,
+        may_cut=not shards,
     )
     return reduce(call, losses, weights, reduction, labels, in_mean)
 

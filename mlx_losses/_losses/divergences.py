@@ -186,7 +186,12 @@ def divergence_of(
     if not elementwise:
         steepness = max(dist.scaling.logit_scale for dist in dists) / temperature
         (losses,) = map_rows(
-            call, lambda *operands: [rows(*operands)], values, labels, steepness=steepness
+            call,
+            lambda *operands: [rows(*operands)],
+            values,
+            labels,
+            steepness=steepness,
+            may_cut=len(axes) == 1,
         )
         return reduce(call, losses, weights, reduction, labels)
     terms = _masked_terms(call, rows, [as_array(x) for x in values], counted)

@@ -31,13 +31,13 @@ def reduce(
         losses = mx.multiply(losses, weights, stream=s)
     if reduction == "none":
         return losses
-    total = _core.total(losses, call.use_reference, s)
+    total = _core.total(losses, call.sums_by_formula, s)
     if reduction == "sum":
         return total
     if labels is None:
         divisor = mx.maximum(_core.count(losses, total.dtype, s), 1, stream=s)
     elif class_weights is None:
-        divisor = _core.count_labels(labels, call.use_reference or total.dtype == mx.float64, s)
+        divisor = _core.count_labels(labels, call.sums_by_formula or total.dtype == mx.float64, s)
     else:
         divisor = _total_weight(call, labels, class_weights.astype(total.dtype, stream=s))
     return mx.divide(total, divisor, stream=s)
@@ -61,7 +61,7 @@ def place_class_weights(
     s, is_double = call.stream, logits_type == mx.float64
     weights = by_class.astype(mx.float64 if is_double else mx.float32, stream=s)
     shares = mx.divide(weights, _total_weight(call, labels, weights), stream=s)
-    count = _core.count_labels(labels, call.use_reference or is_double, s)
+    count = _core.count_labels(labels, call.sums_by_formula or is_double, s)
     return mx.multiply(shares, count, stream=s), None
 
 
@@ -74,5 +74,5 @@ def _total_weight(call: Call, labels: mx.array, class_weights: mx.array) -> mx.a
     )
     own = mx.take(class_weights, mx.where(in_range, labels, 0, stream=s), stream=s)
     counted = mx.stop_gradient(mx.where(in_range, own, 0, stream=s), stream=s)
-    total = _core.total(counted, call.use_reference, s)
+    total = _core.total(counted, call.sums_by_formula, s)
     return mx.where(mx.equal(total, 0, stream=s), mx.inf, total, stream=s)

@@ -7,7 +7,8 @@ import pytest
 
 import mlx_losses as ml
 from mlx_losses import _core
-from mlx_losses._commands.check import kernels as check
+from mlx_losses._proof.checks import kernels as check
+from mlx_losses._proof.parts import kernel_variants
 
 from support import emulator
 from support.arrays import labels, normal
@@ -50,7 +51,9 @@ def test_variants(sanitizer, thread_limit):
 @pytest.mark.parametrize("kernel", check.LOSSES)
 @pytest.mark.parametrize("sanitizer", ["address and undefined", "thread"])
 def test_split_rows(sanitizer, kernel):
-    *_, case = check.cases(kernel)
+    *_, case = check.cases(
+        [name for name in kernel_variants() if name.startswith(f"{kernel}.")][-1]
+    )
     assert case.shape == check.SPLIT_ROW
     with emulator.running(emulator.gpu(sanitizer), thread_limit=96):
         assert check.check_case(case, repeats=1).passed
@@ -158,6 +161,6 @@ def test_a_wrong_kernel_gives_wrong_values(edit):
 def test_a_kernel_that_does_not_compile_names_the_way_out():
     with (
         emulator.running(emulator.gpu(), compiler_error="program_source:7: error: no such thing"),
-        pytest.raises(RuntimeError, match=r"(?s)MLX_LOSSES_REFERENCE=1.*error: no such thing"),
+        pytest.raises(RuntimeError, match=r"(?s)MLX_LOSSES_NO_KERNELS=1.*error: no such thing"),
     ):
         mx.eval(ml.cross_entropy(normal((2, 3)), [0, 1]))

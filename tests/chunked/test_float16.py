@@ -45,7 +45,7 @@ def matmul(request, monkeypatch):
     if request.param == "converted":
         request.getfixturevalue("converting")
     else:
-        monkeypatch.setattr(plan, "_converts", lambda *_: False)
+        monkeypatch.setattr(plan, "_converts_for_speed", lambda *_: False)
 
 
 LOSSES = {

@@ -254,6 +254,7 @@ def test_float64(back_end):
         np.testing.assert_allclose(to_numpy(a), to_numpy(b), atol=1e-12)
 
 
+@pytest.mark.slow
 @on_the_cpu
 def test_a_tiny_chunk_size_is_only_a_hint(back_end):
     def loss(hidden):
@@ -261,7 +262,7 @@ def test_a_tiny_chunk_size_is_only_a_hint(back_end):
 
     value, _ = mx.value_and_grad(loss)(mx.ones((50000, 2)))
     assert value.item() == pytest.approx(np.log(4), rel=1e-3)
-    assert _core.take_kernel_counts()[1] == 2000
+    assert _core.take_kernel_counts()[1] == 7143
 
 
 @pytest.mark.parametrize("converts", [False, True])

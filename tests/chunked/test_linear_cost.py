@@ -8,8 +8,8 @@ import pytest
 
 import mlx_losses as ml
 from mlx_losses import _blas
-from mlx_losses._chunked.plan import CPU_TOKENS, GPU_TOKENS
-from mlx_losses._commands.measure import peak_bytes
+from mlx_losses._chunked.limits import CPU, GPU
+from mlx_losses._memory import peak_bytes
 
 from support import heads
 from support.arrays import labels, normal
@@ -160,7 +160,7 @@ def test_memory_stops_growing_with_the_tokens(fast_matmul):
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 def test_a_few_chunks_are_alive_at_most(back_end, fast_matmul, dtype, step):
     # A GPU's chunks must dwarf the workspace of its matmul.
-    tokens, classes = (GPU_TOKENS, 32768) if back_end.name == "gpu" else (CPU_TOKENS, 4096)
+    tokens, classes = (GPU.chunk_rows, 32768) if back_end.name == "gpu" else (CPU.chunk_rows, 4096)
     chunk = tokens * classes * dtype.size
     assert peak_bytes(step(*operands(16 * tokens, 8, classes, dtype))) < 4 * chunk + (16 << 20)
 

@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 import mlx_losses
 from mlx_losses import _build, _core, _installation
 from mlx_losses._commands import rebuild
-from mlx_losses._releases import ABI_BY_MLX
+from mlx_losses._releases import OLDEST_MLX, nanobind_for
 
 from support import MLX, ROOT
 from support.processes import run
@@ -94,17 +94,23 @@ def test_another_programs_rebuild_gets_the_whole_package(tmp_path):
     assert run(sys.executable, "-m", "tool", "rebuild", cwd=tmp_path) == "ran\n"
 
 
-def test_the_requirements_allow_the_tested_releases_only():
+def test_the_requirements_never_ask_for_a_downgrade():
     (wanted,) = [
         r for r in map(Requirement, requires("mlx-losses")) if r.name == "mlx" and not r.marker
     ]
     releases = [f"0.{minor}.{patch}" for minor in (31, 32, 33) for patch in range(9)]
-    assert list(wanted.specifier.filter(releases)) == list(ABI_BY_MLX)
+    assert list(wanted.specifier.filter(releases)) == releases[releases.index(OLDEST_MLX) :]
 
 
 @pytest.mark.parametrize(
     "installed_mlx, mlx, nanobind",
-    [("0.32.2", "0.32.2", "2.15.0"), ("0.32.3", "0.32.3", "3.1.0"), ("0.99.0", "0.32.5", "3.1.0")],
+    [
+        ("0.32.2", "==0.32.2", "2.15.0"),
+        ("0.32.3", "==0.32.3", "3.1.0"),
+        ("0.99.0", "==0.99.0", "3.1.0"),
+        ("0.99.0.dev20270101+abc", ">=0.32.2", "3.1.0"),
+        ("0.31.0", ">=0.32.2", "3.1.0"),
+    ],
 )
 def test_pip_builds_for_the_mlx_that_it_will_leave(tmp_path, installed_mlx, mlx, nanobind):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
@@ -115,7 +121,7 @@ def test_pip_builds_for_the_mlx_that_it_will_leave(tmp_path, installed_mlx, mlx,
     environment = {**os.environ, "PYTHONPATH": f"{ROOT / 'cmake'}:{MLX.parent}"}
     script = "import build_backend; print(*build_backend.get_requires_for_build_wheel())"
     wanted = run(tmp_path / "bin/python", "-c", script, cwd=ROOT, env=environment).split()
-    assert {f"mlx=={mlx}", f"nanobind=={nanobind}"} <= set(wanted)
+    assert {f"mlx{mlx}", f"nanobind=={nanobind}"} <= set(wanted)
 
 
 def contents(folder):
@@ -143,8 +149,12 @@ def test_a_rebuild_is_installed_only_if_it_passes_the_check(installed, monkeypat
     def build(source, mlx_version, work, prefix):
         for module in (_core, _build):
             shutil.copy(module.__file__, prefix / "mlx_losses")
+        # One kernel is enough to show that the trial's process imports this copy too.
+        with (prefix / "mlx_losses/_proof/parts.py").open("a") as file:
+            file.write("all_parts = lambda device: [Part(device, WITNESS), Part(device, SAVINGS)]")
         if not works:
-            (prefix / "mlx_losses/_commands/check/__init__.py").write_text("main = lambda: 1")
+            with (prefix / "mlx_losses/_proof/checks/chunked.py").open("a") as file:
+                file.write("memory_error = lambda: 2.0")
 
     module = installed / Path(_core.__file__).name
     module.unlink()
@@ -153,6 +163,7 @@ def test_a_rebuild_is_installed_only_if_it_passes_the_check(installed, monkeypat
     monkeypatch.setattr(rebuild, "ABI_BY_MLX", {})
     monkeypatch.setattr(_installation, "built_folder", lambda: installed)
     monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("MLX_LOSSES_CACHE", str(installed.parent / "verdicts"))
     if works:
         assert rebuild.main() == 0
         before[module] = Path(_core.__file__).read_bytes()
@@ -162,7 +173,7 @@ def test_a_rebuild_is_installed_only_if_it_passes_the_check(installed, monkeypat
     assert contents(installed) == before
     report = capfd.readouterr().out
     assert f"MLX {_build.MLX_VERSION} is untested" in report
-    assert ("chunks_save_memory" in report) == works
+    assert bool(re.search("chunks_save_memory.*FAILED", report)) != works
 
 
 def test_rebuild_refuses_an_older_mlx(monkeypatch):
@@ -179,10 +190,9 @@ def test_rebuild_refuses_an_older_mlx(monkeypatch):
         ("nanobind_system_libcpp_abi1_a1_v23", "nanobind"),
     ],
 )
-def test_rebuild_reads_the_nanobind_from_mlx(tmp_path, monkeypatch, tag, requirement):
+def test_the_nanobind_is_read_from_mlx(tmp_path, tag, requirement):
     (tmp_path / "core.so").write_text(f"__gxx_personality_v0\0{tag}\0")
-    monkeypatch.setattr("mlx.core.__file__", str(tmp_path / "core.so"))
-    assert rebuild._nanobind() == requirement
+    assert nanobind_for(tmp_path / "core.so") == requirement
 
 
 def test_source_folder_names_the_cure(tmp_path):

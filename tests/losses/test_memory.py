@@ -10,7 +10,7 @@ import pytest
 import mlx_losses as ml
 from mlx_losses import _core
 from mlx_losses._accuracy import to_numpy
-from mlx_losses._commands.measure import peak_bytes, unshared_copy
+from mlx_losses._memory import peak_bytes, unshared_copy
 
 from support import ROOT
 from support.against_oracle import check_cross_entropy, check_kl_div

@@ -107,7 +107,7 @@ def test_shared_primitives_are_not_merged(fusion):
 
 @pytest.mark.no_kernel
 def test_identities_are_not_merged(fusion):
-    assert count_after_compile("Identity", lambda x: _core.after(x, [], stream())) == 2
+    assert count_after_compile("Identity", lambda x: _core.after(x, [], False, stream())) == 2
 
 
 def test_a_nested_vjp():

@@ -10,6 +10,7 @@ import mlx.nn as nn
 
 from ... import compare, cross_entropy, kl_div, lazy, objectives, token_stats, top_k_kl_div
 from ..._arguments.call import type_name
+from ..._memory import held_bytes
 from .. import measure
 from .cases import log_softmax
 from .linear import OURS, Figures, random
@@ -137,7 +138,7 @@ def run(case: Case) -> Figures:
     losses = {}
     for name, work in works.items():
         loss, gradients = result = work()
-        peak = measure.peak_bytes(result)
+        peak = held_bytes(result)
         arrays = [gradients] if isinstance(gradients, mx.array) else gradients
         figures.extra_bytes[name] = peak - sum(array.nbytes for array in arrays)
         losses[name] = loss.item()

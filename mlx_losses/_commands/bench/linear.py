@@ -1,6 +1,7 @@
 """Measures a loss in chunks beside the other ways from hidden states to gradients."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -11,6 +12,8 @@ import numpy as np
 
 from ... import Head, cross_entropy, kl_div, lazy, linear_cross_entropy, linear_kl_div
 from ..._arguments.call import type_name
+from ..._chunked import limits
+from ..._memory import held_bytes
 from .. import machine, measure
 from . import peers
 from .cases import log_softmax
@@ -19,6 +22,7 @@ OURS, LAZY, WHOLE = "mlx_losses", "mlx_losses.lazy", "whole logits, fused loss"
 # Of a masked case, and of DPO.
 BOUNDED, PLAIN = "mlx_losses, compiled with a bound", "mlx_losses, plain loss"
 _SEQUENCES = 4
+_SCALE = 16
 _CHECKPOINTED_TOKENS = 512
 
 
@@ -32,11 +36,14 @@ class Case:
     is_timed: bool = True
     softcap: float | None = None
     job: Literal["", "masked", "DPO"] = ""  # With a mask, the last tenth of each sequence counts.
+    # A model whose shape this is, at 1/`_SCALE` in each dimension. It follows a GPU's plan.
+    model: str = ""
 
     @property
     def name(self) -> str:
         loss = "linear_kl_div" if self.distills else "linear_cross_entropy"
         details = ["softcap" if self.softcap else "", self.job, "" if self.is_timed else "memory"]
+        details += [self.model and f"a GPU's plan for {self.model}"]
         return ", ".join([loss, f"{self.head} head", *filter(None, details)])
 
 
@@ -56,6 +63,12 @@ CASES = [
         Case("trained", (tokens, 64, 49152), has_rivals=tokens <= 4096, is_timed=False)
         for tokens in (512, 1024, 2048, 4096, 8192, 16384)
     ),
+    *(
+        Case(head, (tokens // _SCALE, width // _SCALE, 151936 // _SCALE), mx.bfloat16, model=model)
+        for model, width in [("Qwen3 0.6B", 1024), ("Qwen3 8B", 4096)]
+        for tokens in (2048, 8192)
+        for head in ("frozen", "trained")
+    ),
 ]
 LARGE_CASES = [
     *(
@@ -74,7 +87,7 @@ class Figures:
     shape: tuple[int, ...]
     dtype: str
     logits_bytes: int
-    # By way of computing it. Memory is the peak, less the gradients.
+    # By way of computing it. Memory counts MLX's cache, and leaves out the gradients.
     ms: dict[str, float] = field(default_factory=dict)
     extra_bytes: dict[str, int] = field(default_factory=dict)
     peers_failed: dict[str, str] = field(default_factory=dict)
@@ -135,7 +148,9 @@ def _ways(case: Case, head: Any, teacher: Any) -> dict[str, Callable[..., mx.arr
         each[LAZY] = through_lazy
     if case.job == "masked":  # The bound that `lm.iterate_batches` would give.
         each[BOUNDED] = partial(linear, max_counted=case.shape[0] // 8)
-    if case.has_rivals:
+    if case.model:
+        each = {OURS: linear, WHOLE: whole}
+    elif case.has_rivals:
         each |= {WHOLE: whole, "stock MLX": stock, "chunks under mx.checkpoint": checkpointed}
     ways = {name: finished(rows) for name, rows in each.items()}
     if case.job:
@@ -155,6 +170,11 @@ def _is_compiled(case: Case, way: str) -> bool:
 
 
 def run(case: Case) -> Figures:
+    with limits.following(limits.GPU.scaled_down(_SCALE)) if case.model else nullcontext():
+        return _run(case)
+
+
+def _run(case: Case) -> Figures:
     tokens, width, classes = case.shape
     hidden = random(tokens, width, scale=1, dtype=case.dtype)
     weight = random(classes, width, scale=3 * width**-0.5, dtype=case.dtype)
@@ -178,7 +198,7 @@ def run(case: Case) -> Figures:
     for name, loss in _ways(case, head, teacher).items():
         step = mx.value_and_grad(loss, tuple(range(trained)))
         works[name] = partial(mx.compile(step) if _is_compiled(case, name) else step, *operands)
-        peak = measure.peak_bytes(result := works[name]())
+        peak = held_bytes(result := works[name]())
         figures.extra_bytes[name] = peak - gradient_bytes
         losses[name] = result[0].item()
         del result
@@ -195,7 +215,7 @@ def run(case: Case) -> Figures:
         times = measure.median_seconds([works[name] for name in names], fewest, is_warm=True)
         figures.ms |= {name: 1e3 * time for name, time in zip(names, times, strict=True)}
     mx.clear_cache()
-    if not (case.distills or case.softcap or case.job) and case.head != "4-bit":
+    if not (case.distills or case.softcap or case.job or case.model) and case.head != "4-bit":
         for name, peer in peers.linear_in_torch(operands, trained):
             if peers.time(name, peer, losses[OURS], figures.ms, figures.peers_failed):
                 figures.extra_bytes[name] = peers.peak_bytes(peer) - gradient_bytes

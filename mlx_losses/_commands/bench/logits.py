@@ -10,6 +10,7 @@ import numpy as np
 
 from ... import _accuracy
 from ..._arguments.call import type_name
+from ..._memory import held_bytes, unshared_copy
 from .. import machine, measure
 from . import floor, peers
 from .cases import Case
@@ -75,7 +76,7 @@ def _add_rivals(figures: Figures, case: Case, x: mx.array, t: mx.array, want: fl
         return [partial(f, x, t) for f in (function, mx.compile(function))]
 
     def least_memory(works: list[measure.Work]) -> float:
-        return min(measure.peak_bytes(work()) for work in works) / x.nbytes
+        return min(held_bytes(work()) for work in works) / x.nbytes
 
     def best_ms(works: list[measure.Work], is_warm: bool) -> float:
         return min(measure.median_seconds(works, 1, is_warm)) * 1e3
@@ -114,9 +115,9 @@ def run(case: Case) -> Figures:
         ms["alone"],
         floor_ms=ms["floor"],
         without_options_ms=ms.get("without options"),
-        beyond_gradient=measure.peak_bytes(step(x, t)) / x.nbytes - 1,
-        in_all_when_donated=measure.peak_bytes(step(measure.unshared_copy(x), t)) / x.nbytes,
-        alone_memory=measure.peak_bytes(ours(x, t)) / x.nbytes,
+        beyond_gradient=held_bytes(step(x, t)) / x.nbytes - 1,
+        in_all_when_donated=held_bytes(step(unshared_copy(x), t)) / x.nbytes,
+        alone_memory=held_bytes(ours(x, t)) / x.nbytes,
     )
     if case.has_rivals:
         _add_rivals(figures, case, x, t, _mean(ours(x, t)))

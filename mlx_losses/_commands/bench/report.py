@@ -43,8 +43,8 @@ def logits_legend() -> None:
     print(
         "\nx floor: time over that of one pass over the operands (on as many threads, or the GPU)."
         "\nspeed-up: the time of stock MLX, or of the peer on that line, over ours."
-        "\nextra, stock's: peak memory beyond the gradient, as a share of the logits."
-        "\ndonated: peak memory in all, when nothing else holds the logits.\n"
+        "\nextra, stock's: memory with MLX's cache, less the gradient, as a share of the logits."
+        "\ndonated: memory in all, when nothing else holds the logits.\n"
     )
 
 
@@ -60,14 +60,14 @@ def linear_table(f: linear.Figures) -> None:
 
 def linear_legend() -> None:
     print(
-        "\nShapes are tokens x width x classes. MiB: peak memory beyond the gradients."
+        "\nShapes are tokens x width x classes. MiB: memory with MLX's cache, less the gradients."
         "\nmasked: a tenth of the tokens count. DPO: the cotangent depends on the loss."
         "\nplain loss: the mean over all the tokens, in the place of either.\n"
     )
 
 
 def distillation_legend() -> None:
-    print("\nShapes are tokens x classes. MiB: peak memory beyond the results and gradients.")
+    print("\nShapes are tokens x classes. MiB: memory with MLX's cache, less the gradients.")
 
 
 def summary(facts: dict[str, str], on_logits: list[Figures], chunked: list[linear.Figures]) -> None:

@@ -31,7 +31,6 @@ from ..._training.output import Output
 from ..._training.reports import Reports
 from ..._training.run import Run
 from ..._training.step import Stepper, checkpoint_layers
-from ..check import preflight
 from . import options, samples
 from .student import PATTERNS, SHARDS, Student
 from .targets import Targets
@@ -205,7 +204,6 @@ def _train(
     args, student, loss = distillation.args, distillation.student, distillation.loss
     train, valid = (distillation.batches(name, splits[name]) for name in ("train", "valid"))
     import_mlx_lm(call, "tuner.utils").print_trainable_parameters(student.model)
-    preflight.check_on_a_gpu("dwq", student.model, loss, train[0])
     optimizer = optimizers.Adam(float(args.learning_rate), bias_correction=True)
     job = Job(
         Stepper(student.model, optimizer, loss, compiles=False),

@@ -24,8 +24,6 @@ from ..._lm.model_folder import ModelFolder
 from ..._lm.package import progress
 from ..._lm.vocabulary import shared_classes
 from ..._teacher_cache.folder import Folder
-from .. import machine
-from ..check import preflight
 from . import report
 from .reference import Reference
 from .statistics import Fields, summarize
@@ -140,8 +138,6 @@ def _score(
         both = logits[0, windows.start :], reference_logits(inputs)
         own, theirs = (LazyLogits(LogitsGraph.read(call, x[:, :classes], Hints())) for x in both)
         comparison = compare(own, theirs, targets)
-        if machine.uses_gpu() and not comparisons:
-            preflight.check_or_exit("kld", comparison.kl)
         mx.eval(comparison)
         comparisons.append({name: np.array(x, np.float64) for name, x in vars(comparison).items()})
     return {name: np.stack([each[name] for each in comparisons]) for name in comparisons[0]}

@@ -4,6 +4,7 @@ Each function runs on the default device, and says whether its assumption holds.
 states the assumption, and `check` prints that if it fails. csrc/mlx_internals/ relies on them.
 """
 
+import io
 import mmap
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -12,7 +13,8 @@ import mlx.core as mx
 import numpy as np
 
 from ... import _core, cross_entropy, lazy
-from .. import measure
+from ..._memory import unshared_copy
+from .. import parts
 
 Loss: TypeAlias = Callable[[mx.array], mx.array]
 
@@ -103,13 +105,13 @@ def views_are_copied() -> bool:
 
 def unshared_logits_are_reused() -> bool:
     """Reference counts show that nothing else holds the logits."""
-    return _kernel_counts(_step(_ours)(measure.unshared_copy(_logits())))[2] == 1
+    return _kernel_counts(_step(_ours)(unshared_copy(_logits())))[2] == 1
 
 
 def shared_logits_are_kept() -> bool:
     """A gradient never takes memory that an array, a view or NumPy still holds."""
     before = np.array(_logits())
-    held, viewed = (measure.unshared_copy(_logits()) for _ in range(2))
+    held, viewed = (unshared_copy(_logits()) for _ in range(2))
     # Metal borrows whole pages only.
     lent = np.frombuffer(mmap.mmap(-1, before.nbytes), np.float32).reshape(before.shape)
     lent[:] = before
@@ -141,11 +143,39 @@ def heads_are_read() -> bool:
     return lazy(weight @ weight.T).is_chunked and _are_close(program(lazy), program(lambda x: x))
 
 
+def _in_chunks(hidden: mx.array) -> mx.array:
+    return cross_entropy(lazy(hidden @ _logits() / 8, chunk_size=2), list(range(_ROWS)))
+
+
+def _whole(hidden: mx.array) -> mx.array:
+    return _ordinary(hidden @ _logits() / 8)
+
+
 def chunks_take_one_pass() -> bool:
     """When a chunked loss takes its values from the backward pass, the forward pass never runs."""
-    weight, labels = _logits().T, list(range(_ROWS))
-    step = _step(lambda hidden: cross_entropy(lazy(hidden @ weight.T, chunk_size=2), labels))
-    return _kernel_counts(step(_logits()[:, :_ROWS]))[:2] == (0, _ROWS // 2)
+    hidden, step = _logits()[:, :_ROWS], _step(_in_chunks)
+    want = _step(_whole)(hidden)
+    for got in (step(hidden), mx.compile(step)(hidden)):
+        mx.export_to_dot(graph := io.StringIO(), *got)
+        if graph.getvalue().count("Matmul") != _ROWS or not _are_close(got, want):
+            return False
+    return True
+
+
+def chunks_see_cycles() -> bool:
+    """A cotangent that needs a chunked loss is not made to wait for itself."""
+
+    def program(loss: Loss) -> Any:
+        return _step(lambda x: loss(x).square())(_logits()[:, :_ROWS])
+
+    return _are_close(program(_in_chunks), program(_whole))
+
+
+def batches_are_summed() -> bool:
+    """The CPU's own sum and count give a mean."""
+    labels = [-1, *range(1, _ROWS)]
+    got = cross_entropy(_logits(), labels, reduction="mean")
+    return _are_close([got], [_ordinary(_logits())[1:].mean()])
 
 
 def heads_keep_their_gradients() -> bool:
@@ -162,17 +192,16 @@ def heads_keep_their_gradients() -> bool:
     return _are_close(program(lazy), program(lambda x: x))
 
 
-ASSUMPTIONS = [
-    loss_and_gradient_fuse,
-    cycles_are_seen,
-    outer_gradients_survive,
-    unused_results_are_seen,
-    second_derivatives_hold,
-    views_are_copied,
-    unshared_logits_are_reused,
-    shared_logits_are_kept,
-    traced_options_are_seen,
-    heads_are_read,
-    heads_keep_their_gradients,
-    chunks_take_one_pass,
-]
+OF_PART: dict[str, list[Callable[[], bool]]] = {
+    parts.PRIMITIVE: [views_are_copied, shared_logits_are_kept, second_derivatives_hold],
+    parts.FUSED_KERNELS: [
+        loss_and_gradient_fuse,
+        cycles_are_seen,
+        outer_gradients_survive,
+        unused_results_are_seen,
+    ],
+    parts.BATCH_SUM: [batches_are_summed],
+    parts.CHUNKS: [traced_options_are_seen, heads_are_read, heads_keep_their_gradients],
+    parts.FUSED_PASSES: [chunks_take_one_pass, chunks_see_cycles],
+    parts.SAVINGS: [unshared_logits_are_reused],
+}

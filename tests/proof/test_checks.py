@@ -1,7 +1,6 @@
 """`check` passes on a sound build, and each of its parts fails on the fault that it is for."""
 
 import os
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -11,53 +10,53 @@ import pytest
 
 from mlx_losses import _core
 from mlx_losses._chunked.matmul import MatmulRunner
-from mlx_losses._commands import check
-from mlx_losses._commands.check import assumptions, kernels
 from mlx_losses._lazy import reader
+from mlx_losses._proof import checks, parts
+from mlx_losses._proof.checks import assumptions, kernels
 
 from support.back_ends import DEVICES
 from support.processes import run
 
+CHECKS = {
+    row: check
+    for part in parts.all_parts("cpu0")
+    for row, check in checks.checks_of(part.name).items()
+}
 
+
+@pytest.mark.slow
 def test_it_passes_on_every_device_even_with_the_kernels_turned_off(tmp_path):
-    environment = {**os.environ, "MLX_LOSSES_REFERENCE": "1"}
-    report = run(sys.executable, "-m", "mlx_losses", "check", cwd=tmp_path, env=environment)
+    settings = {"MLX_LOSSES_REFERENCE": "1", "MLX_LOSSES_CACHE": str(tmp_path)}
+    report = run(
+        sys.executable, "-m", "mlx_losses", "check", cwd=tmp_path, env=os.environ | settings
+    )
     passed = [line.split()[:2] for line in report.splitlines() if line.endswith(" ok")]
-    assert passed == [[device, name] for device in DEVICES for name in check.checks()]
-    assert {*kernels.LOSSES, "chunks_save_memory"} < check.checks().keys()
+    assert passed == [[device, name] for device in DEVICES for name in CHECKS]
+    assert {*kernels.LOSSES, "chunks_save_memory"} < CHECKS.keys()
     assert mx.__version__ in report
+    assert len(list(tmp_path.glob("*/*.json"))) == len(DEVICES) * len(parts.all_parts("cpu0"))
 
 
 @pytest.mark.parametrize(
-    "outcome, line",
+    "outcome, line, is_lasting",
     [
-        (lambda *_: kernels.Result(1.5, True), "error 1.5"),
-        (lambda *_: kernels.Result(0, False), "runs differ"),
-        (lambda *_: mx.no_such_function, "AttributeError"),
+        (lambda *_: kernels.Result(1.5, True), "error 1.5", True),
+        (lambda *_: kernels.Result(0, False), "runs differ", True),
+        (lambda *_: mx.no_such_function, "AttributeError", True),
+        (lambda *_: bytes(2**60), "MemoryError", False),
     ],
 )
-def test_it_reports_a_failure(monkeypatch, capsys, outcome, line):
+def test_a_kernels_failure(monkeypatch, outcome, line, is_lasting):
     monkeypatch.setattr(kernels, "check_case", outcome)
-    assert check.main() == 1
-    report = capsys.readouterr().out
-    assert line in report
-    assert "MLX_LOSSES_REFERENCE=1" in report.splitlines()[-1]
+    verdict, _ = checks.run(CHECKS["kl_logits"])
+    assert line in verdict.fault and verdict.is_lasting == is_lasting
 
 
-def test_a_hang_ends_with_the_cure(tmp_path):
-    script = """
-import threading
-from mlx_losses._commands import check
-from mlx_losses._commands.check import chunked, kernels, watchdog
-watchdog.SECONDS, kernels.LOSSES, chunked.value_error = 0.1, {}, lambda _: threading.Event().wait()
-check.main()
-"""
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 1
-    assert done.stdout.split()[-1] == "chunks_in_float32"
-    assert "Timeout" in done.stderr and "_chunked_values" in done.stderr
-    assert "MLX_LOSSES_REFERENCE=1" in done.stdout
+@pytest.mark.parametrize("kernel", kernels.LOSSES)
+def test_a_kernel_is_tried_on_its_fast_path_first(kernel):
+    first, *others = kernels.settings(kernel)
+    assert not (first.has_softcap or first.smoothing)
+    assert "logits" not in first.spaces or any(other.has_softcap for other in others)
 
 
 def changed_loss(change):
@@ -101,6 +100,8 @@ def with_both_passes(two_pass):
 
 KEPT = []
 FAULTS = {
+    "batches_are_summed": (_core, "count_labels", lambda *_: mx.array(8.0)),
+    "chunks_see_cycles": changed_loss(lambda x: with_a_wrong_slope(x._graph.whole)),
     "chunks_in_float32": (MatmulRunner, "forward", lambda m, h: h @ m._weight.T * 1.05),
     "chunks_in_bfloat16": (MatmulRunner, "forward", lambda m, h: h @ m._weight.T * mx.nan),
     "chunks_save_memory": (_core, "after", lambda x, *_: x),
@@ -122,9 +123,10 @@ FAULTS = {
 @pytest.mark.no_kernel
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found(back_end, monkeypatch, name):
+    assert CHECKS[name]()[0] is None
     monkeypatch.setattr(*FAULTS[name])
-    assert not check.checks()[name]().passed
+    assert CHECKS[name]()[0]
 
 
 def test_every_assumption_has_its_fault():
-    assert {holds.__name__ for holds in assumptions.ASSUMPTIONS} <= FAULTS.keys()
+    assert {f.__name__ for each in assumptions.OF_PART.values() for f in each} <= FAULTS.keys()

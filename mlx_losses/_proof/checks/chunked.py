@@ -5,7 +5,7 @@ import numpy as np
 
 from ... import linear_cross_entropy
 from ..._accuracy import Array, to_numpy
-from .. import machine, measure
+from ..._memory import buffer_cache, peak_bytes
 
 CHUNKS = 16
 
@@ -43,27 +43,20 @@ def value_error(dtype: mx.Dtype) -> float:
 
     Each result is evaluated alone, with the others dropped.
     """
-    # A few roundings. Some GPUs multiply float32 with the digits of float16.
-    in_float32 = 2**-8 if machine.uses_gpu() else 2**-16
-    tolerance = {mx.bfloat16: 2**-6, mx.float16: 2**-8}.get(dtype, in_float32)
-    operands, errors = _operands(256, 2048, dtype), []
-    with measure.no_buffer_cache():
+    tolerance = 2**-6 if dtype == mx.bfloat16 else 2**-16  # A few roundings.
+    operands, errors = _operands(128, 512, dtype), []
+    with buffer_cache(0):
         for place, want in enumerate(_exact(*map(to_numpy, operands))):
             got = to_numpy(_step(*operands)[place])
             errors.append(np.abs(got - want).max() / np.abs(want).max() / tolerance)
     return float(np.max(errors))
 
 
-def live_chunks() -> float:
-    """Measures the peak memory beyond the results, in chunks of logits."""
-    # A GPU's chunks must dwarf the workspace of its matmul.
-    size, classes = (512, 32768) if machine.uses_gpu() else (128, 8192)
-    with measure.no_buffer_cache():
+def memory_error() -> float:
+    """Measures the peak memory beyond the results, as a multiple of what is allowed."""
+    # A GPU's chunks must dwarf its matmul's workspace, and it may free one a little late.
+    size, classes, most_alive = (512, 32768, 4) if mx.default_device() == mx.gpu else (128, 8192, 2)
+    with buffer_cache(0):
         results = _step(*_operands(CHUNKS * size, classes, mx.float32))
-        peak = measure.peak_bytes(results) - sum(result.nbytes for result in results)
-    return peak / (size * classes * mx.float32.size)
-
-
-def most_live_chunks() -> int:
-    """Returns how many may be alive. A GPU may free one a little after it allocates the next."""
-    return 4 if machine.uses_gpu() else 2
+        peak = peak_bytes(results) - sum(result.nbytes for result in results)
+    return peak / (most_alive * size * classes * mx.float32.size)

@@ -10,7 +10,8 @@ import numpy as np
 
 from ... import _accuracy, _core
 from ..._arguments.scaling import Scaling
-from .. import measure
+from ..._memory import unshared_copy
+from ..parts import kernel_variants
 
 Shape = tuple[int, int]
 Operands = dict[str, mx.array]
@@ -21,7 +22,7 @@ _MAY_HAVE_GRADIENTS = ("inputs", "targets")
 # leave most rows unaligned.
 SHAPES = [(5, 11), (5, 203), (4, 3001), (3, 50257)]
 SPLIT_ROW = (1, 2**19 + 9)
-REPEATS = 10
+_REPEATS = 10
 
 LOSSES = {loss.name: loss for loss in _core.losses() if loss.has_kernel}
 
@@ -42,7 +43,7 @@ class Setting:
 
     spaces: tuple[str, ...] = ("logits", "logits")
     has_softcap: bool = False  # With class weights too, if the loss takes them.
-    smoothing: float = 0.125
+    smoothing: float = 0  # With a z-loss too.
     has_mask: bool = False
     has_tail: bool = True
 
@@ -62,13 +63,18 @@ class Setting:
 
 
 def settings(kernel: str) -> list[Setting]:
-    """Lists the settings to try, from what the table of losses says that the kernel takes."""
+    """Lists the settings to try, from what the table of losses says that the kernel takes.
+
+    The first takes the kernel's fast path.
+    """
     usual = [Setting(spaces) for spaces in _SPACES.get(kernel, [("logits", "logits")])]
-    found = usual + [replace(one, has_softcap=True) for one in usual if "logits" in one.spaces]
+    smoothing = 0.125 if LOSSES[kernel].takes("class_weights") else 0
+    capped = [replace(one, has_softcap=True, smoothing=smoothing) for one in usual]
+    found = usual + [one for one in capped if "logits" in one.spaces]
     if LOSSES[kernel].takes("mask"):
         found.append(replace(usual[0], has_mask=True))
-    if LOSSES[kernel].takes("class_weights"):
-        found.append(replace(usual[0], smoothing=0))
+    if smoothing:
+        found.append(replace(usual[0], smoothing=smoothing))
     if LOSSES[kernel].takes("top_indices"):
         found.append(replace(usual[0], has_tail=False))
     return found
@@ -134,7 +140,8 @@ def _operands(kernel: str, setting: Setting, shape: Shape, *types: mx.Dtype | No
 
 def _loss(kernel: str, setting: Setting, use_reference: bool, operands: Operands) -> mx.array:
     stream = mx.default_stream(mx.default_device())
-    return _core.apply(kernel, {**operands}, setting.options(), use_reference, stream)
+    method = _core.Method.formula if use_reference else _core.Method.kernel
+    return _core.apply(kernel, {**operands}, setting.options(), method, stream)
 
 
 def _run(kernel: str, setting: Setting, use_reference: bool, operands: Operands) -> list[mx.array]:
@@ -162,10 +169,10 @@ def _exact(kernel: str, setting: Setting, shape: Shape) -> list[_accuracy.Array]
 
 def _unshared(operands: Operands) -> Operands:
     names = operands.keys() & set(_MAY_HAVE_GRADIENTS)
-    return operands | {name: measure.unshared_copy(operands[name]) for name in names}
+    return operands | {name: unshared_copy(operands[name]) for name in names}
 
 
-def check_case(case: Case, repeats: int) -> Result:
+def check_case(case: Case, repeats: int = _REPEATS) -> Result:
     """Runs a case into new buffers, then `repeats` times in place, which must give equal bits."""
     variant, kernel, setting = case.variant, case.variant.kernel, case.setting
     operands = _operands(kernel, setting, case.shape, variant.input_type, variant.target_type)
@@ -187,12 +194,12 @@ def check_case(case: Case, repeats: int) -> Result:
     return Result(max(errors), all(repeats_exactly() for _ in range(repeats)))
 
 
-def cases(kernel: str) -> Iterator[Case]:
-    """Yields every pair of types on every shape. The settings take turns, and reach both paths."""
-    variants = [v for v in _core.gpu_variants() if v.kernel == kernel and not v.is_fast_path]
-    choices = settings(kernel)
-    for turn, shape in enumerate(SHAPES):
-        for number, variant in enumerate(variants, turn):
-            yield Case(variant, shape, choices[number % len(choices)])
-    for variant, setting in zip(variants[-2:], choices, strict=False):
-        yield Case(variant, SPLIT_ROW, setting)
+def cases(name: str) -> Iterator[Case]:
+    """Yields the cases of a kernel in one pair of types. The general path's settings take turns."""
+    variant = kernel_variants()[name]
+    fast, *others = settings(variant.kernel)
+    others = others or [fast]
+    yield from (Case(variant, shape, fast) for shape in SHAPES)
+    for turn in range(max(len(SHAPES), len(others))):
+        yield Case(variant, SHAPES[turn % len(SHAPES)], others[turn % len(others)])
+    yield Case(variant, SPLIT_ROW, fast)

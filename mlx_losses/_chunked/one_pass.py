@@ -1,0 +1,103 @@
+"""Builds the graph of one pass over the chunks, as its plan says."""
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from .._lazy.nodes import Node, PerToken
+from .loss_scale import LossScale
+from .matmul import MatmulRunner
+from .plan import Plan
+from .selection import Selection
+from .sequencer import Sequencer
+from .sums import Sums
+from .tail import Arrays, Cotangents, Tail, Values
+
+
+@dataclass(frozen=True)
+class Pass:
+    plan: Plan
+    operands: Values  # Its own copies.
+    selection: Selection
+    sequencer: Sequencer
+    matmuls: list[MatmulRunner]
+    tail: Tail
+
+    def forward(self) -> Arrays:
+        """Returns the results, with one value for every token."""
+        all_results = []
+        for chunk in self.plan.chunks:
+            all_results.append(self.tail.forward(self._head(chunk), chunk))
+            self.sequencer.done(*all_results[-1])
+        return self._join(all_results)
+
+    def backward(
+        self,
+        cotangents: Cotangents,
+        needing_grad: set[Node],
+        sums: Sums,
+        scale: LossScale,
+        gives_results: bool,
+    ) -> tuple[Arrays, Values]:
+        """Returns the results and the per-token gradients, and adds the other gradients to `sums`.
+
+        The cotangents are by slot, and under `scale`.
+        """
+        summing = [m for m in self.matmuls if set(m.matmul.operands) & set(sums.trained)]
+        per_token = [x for x in self.operands if isinstance(x, PerToken) and x in needing_grad]
+        by_token: Values = {}
+        all_results, group = [], []
+        for chunk in self.plan.chunks:
+            known = self._head(chunk)
+            results, gradients = self.tail.backward(known, chunk, cotangents, needing_grad)
+            all_results.append(results if gives_results else [])
+            for operand in sums.trained:
+                if operand in gradients:
+                    sums.add(operand, gradients[operand], scale)
+            self._head_backward(known, gradients, needing_grad)
+            for rows in per_token:
+                by_token[rows] = self._put(by_token.get(rows), scale.down(gradients[rows]), chunk)
+
+            group.append([(known[m.matmul.hidden], gradients[m.matmul]) for m in summing])
+            done = [*all_results[-1], *by_token.values()]
+            self.sequencer.done(*done, *sums.totals.values(), *(pair[1] for pair in group[-1]))
+            if len(group) == self.plan.group or chunk is self.plan.chunks[-1]:
+                for runner, pairs in zip(summing, zip(*group, strict=True), strict=True):
+                    runner.add_to_sums(pairs, sums, scale)
+                self.sequencer.done(*done, *sums.totals.values())
+                group = []
+        return self._join(all_results), by_token
+
+    def finish(self, results: Arrays) -> Arrays:
+        return self.sequencer.finish(results) if self.plan.is_large else results
+
+    def _head(self, chunk: slice) -> Values:
+        """Evaluates the operands and the matmuls for one chunk."""
+        known = dict(self.operands)
+        for node, x in self.operands.items():
+            if isinstance(node, PerToken):
+                known[node] = self.selection.gather(self.sequencer.after(x), chunk)
+        for runner in self.matmuls:
+            known[runner.matmul] = runner.forward(known[runner.matmul.hidden])
+        return known
+
+    def _head_backward(self, known: Values, gradients: Values, needing_grad: set[Node]) -> None:
+        """Adds the gradient of each matmul's hidden states to `gradients`."""
+        for runner in reversed(self.matmuls):
+            if (hidden := runner.matmul.hidden) in needing_grad and runner.matmul in gradients:
+                term = runner.by_hidden(gradients[runner.matmul], known[hidden].dtype)
+                gradients[hidden] = gradients[hidden] + term if hidden in gradients else term
+
+    def _put(self, so_far: mx.array | None, rows: mx.array, chunk: slice) -> mx.array:
+        """Writes a chunk's rows of a per-token gradient in place, which needs no second copy."""
+        tokens = self.selection.tokens
+        if len(rows) == tokens and not self.selection.arrays:
+            return rows
+        if so_far is None:
+            start = self.selection.unwritten(self.sequencer.zeros((), rows.dtype))
+            so_far = mx.broadcast_to(start, (tokens, *rows.shape[1:]))
+        return self.selection.put(so_far, rows, chunk)
+
+    def _join(self, chunks: list[Arrays]) -> Arrays:
+        columns = (mx.concatenate(list(parts)) for parts in zip(*chunks, strict=True))
+        return list(map(self.selection.scatter, columns))

@@ -1,0 +1,52 @@
+"""`check`: tries every part of the library on every device, and renews the verdicts."""
+
+import textwrap
+
+import mlx.core as mx
+
+from .._proof import parts, store, trial
+from .._proof.verdicts import REPORT
+from . import machine
+
+
+class _Table:
+    """Prints a row for each check. A kernel's types share one, which waits for the last of them."""
+
+    def __init__(self) -> None:
+        self._row: list[trial.Outcome] = []
+
+    def add(self, outcome: trial.Outcome) -> None:
+        if self._row and self._row[0].check != outcome.check:
+            self.end_row()
+        self._row.append(outcome)
+
+    def end_row(self) -> None:
+        row, self._row = self._row, []
+        errors = [outcome.error for outcome in row if outcome.error is not None]
+        figure = f"{max(errors):.2f}" if errors else ""
+        failed = [outcome for outcome in row if outcome.verdict.fault is not None]
+        device, word = row[0].part.device[:3], "FAILED" if failed else "ok"
+        print(f"{device:<8}{row[0].check:<28}{figure:<8}{word}", flush=True)
+        for outcome in failed:
+            print(textwrap.indent(f"{outcome.part.name}: {outcome.verdict.fault}", "    "))
+
+
+def main() -> int:
+    machine.show(machine.describe())
+    print(f"{'device':<8}{'check':<28}error")
+    devices = [mx.Device(mx.cpu), *[mx.default_device()] * machine.uses_gpu()]
+    every = [part for device in devices for part in parts.all_parts(parts.device_name(device))]
+    table = _Table()
+    try:
+        verdicts = trial.hold(every, [], table.add)
+    except trial.CannotStart as reason:
+        raise SystemExit(f"[check] No process could be started for the checks. {reason}") from None
+    table.end_row()
+    for part, verdict in verdicts.items():
+        store.save(part, verdict)
+    print("\nAn error of 1 is the tolerance; rounding to half precision alone comes close to it.")
+    print(f"The verdicts are kept in {store.folder()}.")
+    if all(verdict.fault is None for verdict in verdicts.values()):
+        return 0
+    print(f"The losses do without what failed, and their results are right. {REPORT}")
+    return 1

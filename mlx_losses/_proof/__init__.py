@@ -1,0 +1,1 @@
+"""Has each part of the library prove itself on a machine, before its first use there."""
