@@ -21,6 +21,7 @@
 #include "csrc/loss/batch_sum.h"
 #include "csrc/loss/primitive.h"
 #include "csrc/mlx_internals/graph.h"
+#include "csrc/mlx_internals/graph_edits.h"
 #include "csrc/mlx_internals/mappable.h"
 #include "csrc/mlx_internals/nested.h"
 #include "csrc/mlx_internals/op.h"
@@ -125,12 +126,26 @@ void bind_chunking(nb::module_& m) {
       "two_pass",
       [](decltype(Passes::forward) forward,
          decltype(Passes::backward) backward,
+         decltype(Passes::tangents) tangents,
          bool may_edit_graph,
          Arrays operands,
          mx::Stream stream) {
-        const Passes passes{forward, backward, may_edit_graph};
+        const Passes passes{forward, backward, tangents, may_edit_graph};
         return two_pass(passes, std::move(operands), stream);
       });
+}
+
+// Names the operands of one of our kernels. Gives none for any other op, and
+// for a kernel whose rows are not the last axis.
+std::vector<std::string> loss_operands(const Op& op) {
+  std::vector<std::string> names;
+  const auto* fused = dynamic_cast<const FusedLoss*>(&op.primitive());
+  if (fused && fused->call().options.row_axes == 1) {
+    for (Buffer operand : fused->call().operands) {
+      names.push_back(kBuffers[operand].name);
+    }
+  }
+  return names;
 }
 
 void bind_mlx_internals(nb::module_& m) {
@@ -138,20 +153,28 @@ void bind_mlx_internals(nb::module_& m) {
       .def_prop_ro("name", &Op::name)
       .def_prop_ro("stream", &Op::stream)
       .def_prop_ro("identity", &Op::identity)
+      .def_prop_ro("position", &Op::position)
       .def_prop_ro("is_row_wise", &Op::is_row_wise)
       .def_prop_ro("is_reshape", &Op::is_reshape)
       .def_prop_ro("is_compiled", &Op::is_compiled)
       .def_prop_ro("may_be_argument", &Op::may_be_argument)
       .def("settings", &Op::settings)
-      .def("apply", &Op::apply);
+      .def("apply", &Op::apply)
+      .def("loss_operands", loss_operands);
   m.def("op_of", Op::of);
   m.def("ops_under", ops_under);
+  m.def("ops_between", ops_between);
+  m.def("last_matmuls", last_matmuls);
+  m.def("is_constant", is_constant);
+  m.def("is_in_transform", is_in_transform);
+  m.def("redirect", redirect);
   m.def("inputs_of", [](const array& x) { return x.inputs(); });
   m.def("has_siblings", [](const array& x) { return !x.siblings().empty(); });
   m.def("identity", [](const array& x) { return x.id(); });
   m.def("broadcasts_constant", broadcasts_constant);
   nb::class_<Dependents>(m, "Dependents")
       .def(nb::init<const Arrays&, const Arrays&>())
+      .def("add", &Dependents::add)
       .def("__contains__", &Dependents::contains);
   m.def("mappable", Mappable::remake);
   m.def("is_traced", is_traced);
@@ -160,6 +183,7 @@ void bind_mlx_internals(nb::module_& m) {
       evaluate_early,
       nb::call_guard<nb::gil_scoped_release>());
   m.def("is_shapeless", is_shapeless);
+  m.def("nested_jvp", nested::jvp);
   m.def("nested_vjp", nested::vjp);
 }
 

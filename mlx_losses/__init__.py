@@ -9,6 +9,7 @@ if _installation.is_needed():
     _installation.check()
 
     from ._arguments.labels import check_targets
+    from ._function.wrapper import chunked
     from ._lazy.logits import LazyLogits, lazy
     from ._losses.compare import Comparison, compare
     from ._losses.cross_entropy import cross_entropy
@@ -20,6 +21,7 @@ if _installation.is_needed():
         linear_kl_div,
         linear_token_stats,
     )
+    from ._losses.log_probs import log_probs
     from ._losses.token_stats import TokenStats, token_stats
     from ._losses.top_k import top_k_kl_div
 
@@ -29,6 +31,7 @@ __all__ = [
     "LazyLogits",
     "TokenStats",
     "check_targets",
+    "chunked",
     "compare",
     "cross_entropy",
     "js_div",
@@ -38,6 +41,7 @@ __all__ = [
     "linear_js_div",
     "linear_kl_div",
     "linear_token_stats",
+    "log_probs",
     "token_stats",
     "top_k_kl_div",
 ]

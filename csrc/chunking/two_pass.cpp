@@ -2,7 +2,6 @@
 
 #include "csrc/mlx_internals/graph.h"
 #include "csrc/mlx_internals/graph_edits.h"
-#include "csrc/mlx_internals/nested.h"
 #include "mlx/ops.h"
 #include "mlx/primitives.h"
 
@@ -70,8 +69,7 @@ class TwoPass : public mx::Primitive {
       const Arrays& inputs,
       const Arrays& tangents,
       const std::vector<int>& argnums) override {
-    return nested::jvp(
-        passes_.forward, operands_of(inputs), argnums, tangents, stream());
+    return passes_.tangents(operands_of(inputs), argnums, tangents);
   }
 
   // One node for each slice, since the passes know one shape.

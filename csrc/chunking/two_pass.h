@@ -29,6 +29,12 @@ struct Passes {
       const std::vector<int>& wanted,
       ValueState)>
       backward;
+  // Returns the values' tangents, from those of the operands in `moving`.
+  std::function<Arrays(
+      const Arrays& operands,
+      const std::vector<int>& moving,
+      const Arrays& directions)>
+      tangents;
   // Whether the backward pass's values may replace the forward pass's.
   bool may_edit_graph;
 };

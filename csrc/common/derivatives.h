@@ -6,8 +6,8 @@
 
 namespace mlx_losses {
 
-// Returns `x`. Unless the scalar `is_open` is true, every derivative that
-// passes through it, in either direction, becomes exactly 0.
+// Returns `x`. Where `is_open`, which is broadcast, is false, every derivative
+// that passes through it, in either direction, becomes exactly 0.
 mx::array gate(const mx::array& x, const mx::array& is_open, mx::Stream stream);
 
 // Returns `value`, which is differentiated as `source` would be. Both have one

@@ -32,7 +32,7 @@ struct Loss {
   std::vector<Buffer> needed;
   std::vector<Buffer> optional;
   int gradients; // How many of kInputs and kTargets can have one.
-  int columns; // Or kElementwise.
+  int columns; // Or kElementwise, or kListed.
 
   bool takes(Buffer operand) const;
 };

@@ -50,7 +50,7 @@ shape_of(Buffer buffer, const LossCall& call, const Arrays& operands) {
     return {whole.back()};
   }
   mx::Shape rows(whole.begin(), whole.end() - call.options.row_axes);
-  if (extent == kPerEntry) {
+  if (extent == kPerEntry || columns == kListed) {
     rows.push_back(count_entries(call, operands));
   } else if (columns > 1) {
     rows.push_back(columns);
@@ -67,11 +67,13 @@ bool is_aligned(const mx::array& array) {
 
 Launch FusedLoss::describe(const Arrays& operands, const mx::array& result)
     const {
-  const int columns = call_.loss.columns;
+  const int entries = count_entries(call_, operands);
+  const int columns =
+      call_.loss.columns == kListed ? entries : call_.loss.columns;
   const mx::array& inputs = operands[kInputs];
   const int64_t rows = columns == kElementwise ? 1 : result.size() / columns;
   Params params = split_rows(rows, inputs.size() / rows, columns);
-  params.entries = count_entries(call_, operands);
+  params.entries = entries;
   set_options(params, call_.options);
   std::optional<mx::Dtype> target_type;
   if (call_.loss.takes(kTargets)) {

@@ -45,6 +45,10 @@ class FusedLoss : public mx::Primitive {
 
   std::vector<mx::Shape> output_shapes(const Arrays& operands) override;
 
+  const LossCall& call() const {
+    return call_;
+  }
+
   const char* name() const override {
     return "FusedLoss";
   }

@@ -32,6 +32,72 @@ bool visit_ancestors(
   return true;
 }
 
+// An op whose result is this many times smaller has summed its input up.
+constexpr size_t kNarrowing = 8;
+
+bool is_matmul(const mx::array& array) {
+  const std::string_view name = array.primitive().name();
+  return name.ends_with("Matmul") || name.ends_with("MM");
+}
+
+// The pending ops under some results, each after its inputs. A model has
+// thousands, and every step reads them, so this copies no array.
+struct Ops {
+  std::vector<const mx::array*> nodes;
+  std::unordered_map<std::uintptr_t, size_t> places;
+  // The places of an input and of its user, in the order of the users.
+  std::vector<std::pair<size_t, size_t>> edges;
+
+  explicit Ops(const Arrays& results) {
+    struct Visit {
+      const mx::array* node;
+      size_t* place;
+      size_t next_input;
+    };
+    std::vector<Visit> path;
+    std::vector<size_t*> inputs; // The places of those of the nodes on `path`.
+    auto enter = [&](const mx::array& x) -> size_t* {
+      if (!is_pending(x) || !x.has_primitive()) {
+        return nullptr;
+      }
+      const auto [entry, is_new] = places.try_emplace(x.id());
+      if (is_new) {
+        path.push_back({&x, &entry->second, 0});
+      }
+      return &entry->second;
+    };
+    places.reserve(4096);
+    for (const mx::array& result : results) {
+      for (enter(result); !path.empty();) {
+        const auto [node, place, next_input] = path.back();
+        if (next_input < node->inputs().size()) {
+          ++path.back().next_input;
+          inputs.push_back(enter(node->inputs()[next_input]));
+          continue;
+        }
+        *place = nodes.size();
+        for (size_t i = 0; i < next_input; ++i, inputs.pop_back()) {
+          if (inputs.back()) {
+            edges.emplace_back(*inputs.back(), *place);
+          }
+        }
+        nodes.push_back(node);
+        path.pop_back();
+      }
+    }
+  }
+
+  Arrays where(const auto& is_wanted) const {
+    Arrays found;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+      if (is_wanted(i)) {
+        found.push_back(*nodes[i]);
+      }
+    }
+    return found;
+  }
+};
+
 } // namespace
 
 bool is_pending(const mx::array& array) {
@@ -62,27 +128,45 @@ Arrays nodes_under(Arrays results, const std::vector<Arrays>& given) {
 }
 
 Arrays ops_under(const Arrays& results) {
-  Arrays ordered;
-  std::unordered_set<std::uintptr_t> seen;
-  // Each entry is a node, and how many of its inputs have been visited.
-  std::vector<std::pair<const mx::array*, size_t>> path;
-  auto enter = [&](const mx::array& x) {
-    if (is_pending(x) && x.has_primitive() && seen.insert(x.id()).second) {
-      path.emplace_back(&x, 0);
-    }
-  };
-  for (const mx::array& result : results) {
-    for (enter(result); !path.empty();) {
-      auto& [node, visited] = path.back();
-      if (visited < node->inputs().size()) {
-        enter(node->inputs()[visited++]);
-      } else {
-        ordered.push_back(*node);
-        path.pop_back();
-      }
+  return Ops(results).where([](size_t) { return true; });
+}
+
+Arrays ops_between(const Arrays& sources, const Arrays& results) {
+  const Ops ops(results);
+  std::vector<bool> depends(ops.nodes.size());
+  for (const mx::array& source : sources) {
+    if (const auto found = ops.places.find(source.id());
+        found != ops.places.end()) {
+      depends[found->second] = true;
     }
   }
-  return ordered;
+  for (const auto& [input, user] : ops.edges) {
+    depends[user] = depends[user] || depends[input];
+  }
+  return ops.where([&](size_t i) { return depends[i]; });
+}
+
+Arrays last_matmuls(const Arrays& results) {
+  const Ops ops(results);
+  std::vector<bool> feeds(ops.nodes.size()), is_chunked(ops.nodes.size());
+  for (auto edge = ops.edges.rbegin(); edge != ops.edges.rend(); ++edge) {
+    const auto [input, user] = *edge;
+    const mx::array& result = *ops.nodes[user];
+    if (is_chunked[user] || is_made_by(result, "TwoPass")) {
+      is_chunked[input] = true;
+    } else if (!feeds[input]) {
+      const bool is_narrow =
+          result.size() * kNarrowing <= ops.nodes[input]->size();
+      feeds[input] = (feeds[user] && !is_narrow) || is_matmul(result);
+    }
+  }
+  return ops.where([&](size_t i) {
+    return !feeds[i] && !is_chunked[i] && is_matmul(*ops.nodes[i]);
+  });
+}
+
+bool is_constant(const mx::array& array) {
+  return !array.has_primitive() && array.is_available();
 }
 
 Dependents::Dependents(const Arrays& sources, const Arrays& fence) {
@@ -152,7 +236,7 @@ bool broadcasts_constant(const mx::array& array) {
   // as an inner transform can clear it.
   const mx::array& value = array.inputs()[0];
   return value.ndim() == 0 && mx::issubdtype(value.dtype(), mx::floating) &&
-      !value.has_primitive() && value.is_available() && value.is_donatable();
+      is_constant(value) && value.is_donatable();
 }
 
 } // namespace mlx_losses

@@ -22,12 +22,29 @@ Arrays nodes_under(Arrays results, const std::vector<Arrays>& given = {});
 // included, once each, and each after its inputs.
 Arrays ops_under(const Arrays& results);
 
+// The same for those that are one of `sources`, or are computed from one.
+Arrays ops_between(const Arrays& sources, const Arrays& results);
+
+// Lists the pending matmuls under `results` whose own result, while it keeps
+// about its size, reaches no further matmul. Those of a loss that runs in
+// chunks already are left out.
+Arrays last_matmuls(const Arrays& results);
+
+// Whether `array` has its value, and no op. A float may be differentiated even
+// so.
+bool is_constant(const mx::array& array);
+
 // The arrays that are one of `sources`, or are computed from one. All questions
 // together visit each op once, so the arrays that they reach must stay alive.
 class Dependents {
  public:
   // The search stops at `fence`, whose arrays count only if they are sources.
   Dependents(const Arrays& sources, const Arrays& fence);
+
+  // Adds a source that no question has reached yet.
+  void add(const mx::array& source) {
+    known_[source.id()] = true;
+  }
 
   bool contains(const mx::array& array);
 

@@ -1,6 +1,7 @@
 #include "csrc/mlx_internals/graph_edits.h"
 
-#include "mlx/primitives.h"
+#include "csrc/mlx_internals/graph.h"
+#include "csrc/mlx_internals/identity.h"
 
 namespace mlx_losses {
 
@@ -31,6 +32,16 @@ void replace_last_inputs(const Arrays& outputs, const Arrays& inputs) {
   for (mx::array output : outputs) {
     std::ranges::copy(inputs, output.inputs().end() - inputs.size());
   }
+}
+
+void redirect(mx::array array, const mx::array& source) {
+  if (!is_pending(array) || !array.siblings().empty() ||
+      array.shape() != source.shape() || array.dtype() != source.dtype()) {
+    throw std::logic_error("This array cannot take its value from that one.");
+  }
+  array.primitive_ptr() =
+      std::make_shared<Identity>(array.primitive().stream());
+  array.inputs() = {source};
 }
 
 void divert_gradient(const Arrays& outputs, int input, mx::Stream stream) {

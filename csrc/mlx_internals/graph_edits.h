@@ -29,6 +29,13 @@ Arrays add_gradients(
 // old inputs then never runs.
 void replace_last_inputs(const Arrays& outputs, const Arrays& inputs);
 
+// Has `array`, the only result of its op, take its value from `source` instead.
+// Whatever uses it then does so too, without being made again.
+//
+// Assumes (MLX 0.32.2 to 0.32.5; test: functions_run_in_chunks) that a pending
+// array's op and inputs can be replaced.
+void redirect(mx::array array, const mx::array& source);
+
 // Sends the running backward pass's gradient for one input nowhere. A loss only
 // seems to depend on the cotangent that it was given, and in that array's graph
 // even a zero could meet an infinity or an op without a vjp.

@@ -25,10 +25,40 @@ auto state_of(const mx::Primitive& primitive) {
   return static_cast<const Primitive&>(primitive).state();
 }
 
+// Finds the one axis along which an op picks, puts, sorts or scans.
+std::optional<int> axis_of(const mx::Primitive& op) {
+  const std::string_view name = op.name();
+  if (name == "GatherAxis") {
+    return state_of<mx::GatherAxis>(op);
+  }
+  if (name.starts_with("ScatterAxis")) {
+    return state_of<mx::ScatterAxis>(op).second;
+  }
+  if (name == "Sort") {
+    return state_of<mx::Sort>(op);
+  }
+  if (name == "ArgSort") {
+    return state_of<mx::ArgSort>(op);
+  }
+  if (name == "Partition") {
+    return state_of<mx::Partition>(op).second;
+  }
+  if (name == "ArgPartition") {
+    return state_of<mx::ArgPartition>(op).second;
+  }
+  if (name.starts_with("Cum")) {
+    return std::get<1>(state_of<mx::Scan>(op));
+  }
+  return std::nullopt;
+}
+
 } // namespace
 
 Op::Op(const mx::array& result)
-    : primitive_(result.primitive_ptr()), dtype_(result.dtype()) {
+    : primitive_(result.primitive_ptr()), position_(result.sibling_position()) {
+  for (const mx::array& output : result.outputs()) {
+    dtypes_.push_back(output.dtype());
+  }
   if (const auto* wrapper = dynamic_cast<Mappable*>(primitive_.get())) {
     primitive_ = wrapper->op;
   }
@@ -71,9 +101,32 @@ std::map<std::string, Op::Setting> Op::settings() const {
     const auto [axes, sizes] = state_of<mx::Gather>(*primitive_);
     return {{"axes", axes}, {"sizes", as_list(sizes)}};
   }
+  if (op == "Scatter" || op == "Scatter Sum") {
+    return {{"axes", state_of<mx::Scatter>(*primitive_).second}};
+  }
+  if (op == "Split") {
+    const auto [cuts, axis] = state_of<mx::Split>(*primitive_);
+    return {{"axis", axis}, {"start", position_ ? cuts[position_ - 1] : 0}};
+  }
+  if (op == "Arange") {
+    const auto [start, _, step] = state_of<mx::Arange>(*primitive_);
+    return {{"start", start}, {"step", step}};
+  }
+  if (op == "ArgReduce") {
+    const auto [reduction, axis] = state_of<mx::ArgReduce>(*primitive_);
+    return {{"along", axis}, {"is_max", reduction == mx::ArgReduce::ArgMax}};
+  }
+  if (const std::optional<int> axis = axis_of(*primitive_)) {
+    return {{"along", *axis}};
+  }
+  if (op == "QQMatmul") {
+    const auto [group_size, bits, mode] = state_of<mx::QQMatmul>(*primitive_);
+    return {
+        {"group_size", group_size}, {"bits", bits}, {"mode", mode_name(mode)}};
+  }
   if (op == "AddMM") {
     const auto [alpha, beta] = state_of<mx::AddMM>(*primitive_);
-    return {{"alpha", alpha}, {"beta", beta}};
+    return {{"alpha", double(alpha)}, {"beta", double(beta)}};
   }
   if (op == "QuantizedMatmul") {
     const auto [group_size, bits, mode, transpose] =
@@ -117,12 +170,10 @@ bool Op::may_be_argument() const {
   return name() == "Copy";
 }
 
-mx::array Op::apply(Arrays inputs, const std::vector<int>& shape) const {
-  return mx::array(
-      mx::Shape(shape.begin(), shape.end()),
-      dtype_,
-      primitive_,
-      std::move(inputs));
+mx::array Op::apply(const Arrays& inputs, const std::vector<int>& shape) const {
+  const mx::Shape own(shape.begin(), shape.end());
+  return mx::array::make_arrays(
+      std::vector(dtypes_.size(), own), dtypes_, primitive_, inputs)[position_];
 }
 
 } // namespace mlx_losses

@@ -14,14 +14,14 @@ bool is_placeholder(const mx::array& array) {
   return is_pending(array) && !array.has_primitive();
 }
 
+} // namespace
+
 bool is_in_transform() {
   // The mark counts only there.
   mx::array probe(0);
   probe.set_tracer(true);
   return probe.is_tracer();
 }
-
-} // namespace
 
 bool is_traced(const mx::array& array) {
   return array.is_tracer();

@@ -8,6 +8,8 @@
 
 namespace mlx_losses {
 
+bool is_in_transform();
+
 // Whether a transform under way may be following `array`.
 //
 // Assumes (MLX 0.32.2 to 0.32.5; test: traced_options_are_seen) that an op's

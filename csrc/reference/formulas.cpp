@@ -9,7 +9,8 @@ apply(const LossCall& call, const Arrays& operands, mx::Stream stream) {
 #undef FORMULA
   const Rows rows(call, operands, stream);
   const Tensor results = kFormulas[&call.loss - all_losses().data()](rows);
-  return (rows.has(kMask) ? where(rows[kMask], results, 0) : results).array;
+  const bool needs_mask = rows.has(kMask) && call.loss.columns != kListed;
+  return (needs_mask ? where(rows[kMask], results, 0) : results).array;
 }
 
 } // namespace mlx_losses::reference

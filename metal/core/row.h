@@ -257,6 +257,39 @@ class Row {
     return pack;
   }
 
+  // Goes over the list as `top_k_pass` does, but in an ignored row too.
+  INLINE Cursor list_pass() const thread {
+    const bool runs =
+        exists() && part == 0 && (!has_stages() || last_pass == params->stage);
+    return Cursor{
+        team.rank * kPackSize,
+        team.size * kPackSize,
+        runs ? params->entries : 0};
+  }
+
+  // An entry that is past the last class gives NaN.
+  INLINE ListedPack listed(Cursor cursor, bool counted) const thread {
+    ListedPack pack{filled(0.0f), filled(0.0f), filled(0.0f)};
+    const int entries = counted ? params->entries : 0;
+    for (int i = cursor.start; cursor.holds(i) && i < entries; ++i) {
+      const int own = buffers.top_indices[index * entries + i];
+      if (own >= 0) {
+        const bool is_bad = own >= params->classes;
+        const Mask here = cursor.is_at(i);
+        pack.used = where(here, 1.0f, pack.used);
+        pack.logits =
+            where(here, is_bad ? kNaN : one_logit(kInputs, own), pack.logits);
+        pack.cotangents =
+            where(here, is_bad ? kNaN : cotangent(i), pack.cotangents);
+      }
+    }
+    return pack;
+  }
+
+  INLINE void set_listed_results(Cursor cursor, Pack values) const thread {
+    cursor.write(buffers.result + index * params->columns, values);
+  }
+
   // Results and gradients.
 
   INLINE void set_result(float value, int column = 0) const thread {
@@ -353,7 +386,7 @@ class Row {
     const int64_t first = index * params->entries;
     return TopK{
         buffers.top_indices + first,
-        buffers.top_log_probs + first,
+        buffers.top_log_probs + (has(kTopLogProbs) ? first : 0),
         buffers.top_order + first,
         params->entries};
   }

@@ -1,5 +1,5 @@
-// A row's K listed classes, each with a teacher's log-probability. The entries
-// are numbered in rising order of class, so any padding comes first.
+// A row's K listed classes, perhaps with a teacher's log-probabilities. The
+// entries are numbered in rising order of class, so any padding comes first.
 struct TopK {
   const device int32_t* indices;
   const device float* log_probs;
@@ -10,6 +10,11 @@ struct TopK {
   // there is no such entry.
   INLINE int index(int entry) const thread {
     return entry < count ? indices[order[entry]] : 0x7fffffff;
+  }
+
+  // Gives an entry's place in the caller's list.
+  INLINE int place(int entry) const thread {
+    return order[entry];
   }
 
   INLINE float log_prob(int entry) const thread {
@@ -62,4 +67,11 @@ struct TopKWalk {
 struct TopKPack {
   Pack logits;
   Pack log_probs;
+};
+
+// One pack of the list, in the caller's order. Padding is 0 in all three.
+struct ListedPack {
+  Pack used; // 1 for each entry that is no padding.
+  Pack logits;
+  Pack cotangents;
 };

@@ -22,6 +22,7 @@ INLINE SoftTargets soft_targets(thread Row& row, Cursor cursor) {
 
 template <typename Row>
 INLINE void soft_cross_entropy(thread Row& row) {
+  const bool counted = row.apply_mask();
   const Scaling scaling = row.scaling_of(kInputs);
   auto reducer = row.softmax_reducer(kInputs);
   // Two sums, so that a nearly certain class does not round away the others.
@@ -61,7 +62,7 @@ INLINE void soft_cross_entropy(thread Row& row) {
       row.set_targets_grad(cursor, by_mass * t.derivative * cotangent);
     }
   }
-  row.set_result(
-      (major + minor) * log_sum - scaling.scale * row.reduce(offsets) +
-      z_loss.value);
+  const float loss = (major + minor) * log_sum -
+      scaling.scale * row.reduce(offsets) + z_loss.value;
+  row.set_result(counted ? loss : 0.0f);
 }

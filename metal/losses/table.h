@@ -11,7 +11,8 @@
 // - The operands that it needs, and those that it may be given, from
 //   interface/buffers.h.
 // - How many operands get gradients: none, the inputs, or the targets too.
-// - How many results it has for each row, or kElementwise for one per class.
+// - How many results it has for each row; or kElementwise for one per class, or
+//   kListed for one per entry of its list of classes.
 // clang-format off
 #define FOR_EACH_LOSS(X)                                                       \
   X(cross_entropy, ALL_PATHS,                                                  \
@@ -19,7 +20,7 @@
   X(cross_entropy_shard, GENERAL_PATH,                                         \
     {kInputs, kLabels},  {kClassWeights}, 1, kShardColumns)                    \
   X(soft_cross_entropy, GENERAL_PATH,                                          \
-    {kInputs, kTargets}, {kClassWeights}, 2, 1)                                \
+    {kInputs, kTargets}, {kMask, kClassWeights}, 2, 1)                         \
   X(token_stats, ALL_PATHS,                                                    \
     {kInputs, kLabels},  {},              1, kStatColumns)                     \
   X(kl_probs, GENERAL_PATH,                                                    \
@@ -36,6 +37,8 @@
     {kInputs, kTargets, kLabels}, {},     0, kComparisonColumns)               \
   X(top_k_kl, BOTH_PATHS,                                                      \
     {kInputs, kTopIndices, kTopLogProbs, kTopOrder}, {kMask}, 1, 1)            \
+  X(log_probs, BOTH_PATHS,                                                     \
+    {kInputs, kTopIndices, kTopOrder}, {kMask}, 1, kListed)                    \
   X(js_probs, NO_KERNEL,                                                       \
     {kInputs, kTargets}, {kMask},         2, 1)                                \
   X(kl_logits_and_probs_elementwise, NO_KERNEL,                                \
@@ -48,7 +51,7 @@
     {kInputs, kTargets}, {},              2, kElementwise)
 // clang-format on
 
-enum { kElementwise = 0 };
+enum { kElementwise = 0, kListed = -1 };
 
 enum Stat { kLogProb, kEntropy, kLogSumExp, kPrediction, kStatColumns };
 
@@ -85,5 +88,6 @@ enum ShardColumn {
 #include "js_logits.h"
 #include "compare.h"
 #include "top_k_kl.h"
+#include "log_probs.h"
 // clang-format on
 #endif

@@ -56,11 +56,11 @@ class Call:
     def apply(self, loss: str, options: _core.Options, **operands: mx.array | None) -> mx.array:
         """Runs a loss of metal/losses/table.h, with the operands under their buffers' names."""
         floats = operands["inputs"], operands.get("targets")
-        method = self._method(loss, [x.dtype for x in floats if x is not None])
+        method = self.method(loss, [x.dtype for x in floats if x is not None])
         self.has_used_formula |= method == _core.Method.formula
         return _core.apply(loss, operands, options, method, self.stream)
 
-    def _method(self, loss: str, dtypes: list[mx.Dtype]) -> _core.Method:
+    def method(self, loss: str, dtypes: list[mx.Dtype]) -> _core.Method:
         if not self._use_kernels or loss not in _WITH_KERNELS or mx.float64 in dtypes:
             return _core.Method.formula
         if not (self.may_use(parts.kernel_name(loss, *dtypes)) and self.may_use(parts.PRIMITIVE)):

@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 import mlx.core as mx
 import numpy as np
 
+from . import options
 from .call import Call, type_name
 
 Targets: TypeAlias = mx.array | np.ndarray[Any, Any] | Sequence[Any] | int
 
 _IGNORED = -1
 PAST_EVERY_CLASS = 2**62
+_LARGEST_INT32 = 2**31 - 1
 
 
 def read_targets(call: Call, targets: object) -> mx.array:
@@ -44,6 +46,32 @@ def as_labels(call: Call, targets: mx.array, ignore_index: int | None) -> mx.arr
 def mask_as_labels(call: Call, mask: mx.array) -> mx.array:
     """Makes labels for a loss without class indices: 0 where a row counts, and else negative."""
     return mx.where(mask, mx.array(0, mx.int64), _IGNORED, stream=call.stream)
+
+
+def masked(call: Call, labels: mx.array, mask: object) -> mx.array:
+    """Marks the rows that a caller's `mask` leaves out, if there is one."""
+    counted = options.mask(call, mask, labels.shape)
+    return labels if counted is None else mx.where(counted, labels, _IGNORED, stream=call.stream)
+
+
+def read_class_lists(call: Call, name: str, given: object, logits: tuple[int, ...]) -> mx.array:
+    """Reads K classes for each row, as int32. None wraps around, and so turns into another."""
+    if logits[call.axis(-1, logits)] == 0:
+        raise call.error(f"logits of shape {logits} have no classes.")
+    if not mx.issubdtype((lists := call.array(name, given)).dtype, mx.integer):
+        raise call.error(f"{name} must be integers, not {type_name(lists)}.")
+    if lists.ndim != len(logits) or lists.shape[:-1] != logits[:-1] or lists.shape[-1] == 0:
+        wanted = ", ".join([*map(str, logits[:-1]), "K"])
+        raise call.error(
+            f"{name} of shape {lists.shape} do not fit logits of shape {logits}. Pass shape "
+            f"({wanted}), with K at least 1."
+        )
+    s, lists = call.stream, mx.stop_gradient(lists, stream=call.stream)
+    if lists.dtype in (mx.uint32, mx.int64, mx.uint64):
+        lists = mx.minimum(lists, _LARGEST_INT32, stream=s)
+    if lists.dtype == mx.int64:
+        lists = mx.maximum(lists, -1, stream=s)
+    return lists.astype(mx.int32, stream=s)
 
 
 def without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

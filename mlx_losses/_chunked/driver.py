@@ -4,13 +4,16 @@ When MLX asks for the gradients, the cotangent is known. So each chunk's logits 
 gradient together, and chunking takes no more matmuls than whole logits would.
 """
 
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 
 from .. import _core
 from .._arguments.call import Call, is_differentiable
-from .._lazy.nodes import Matmul, Node, Operand, PerToken, Shared, is_stop, walk
+from .._lazy.nodes import Matmul, Node, Operand, PerToken, Shared, passes_gradients, walk
 from .._proof import parts
 from . import limits
 from .loss_scale import LossScale
@@ -19,45 +22,84 @@ from .one_pass import Pass
 from .plan import Job, Needs, Plan, plan_pass, plan_whole
 from .selection import Selection
 from .sequencer import NoSequencer, Sequencer
+from .speculation import Speculation
 from .sums import Sums
 from .tail import Arrays, Cotangents, RowLoss, Tail, Values
 
 
 class Driver:
-    """Evaluates `roots` for the selected tokens, a chunk at a time, and passes them to a loss."""
+    """Evaluates `roots` for the selected tokens, a chunk at a time, and passes them to a loss.
+
+    Without a loss, the roots are the results. `logits_bytes` is the size of a token's logits, if
+    that is not the size of the widest matmul.
+    """
 
     def __init__(
         self,
         call: Call,
-        row_loss: RowLoss,
+        row_loss: RowLoss | None,
         roots: list[Node],
         selection: Selection,
         chunk_size: int | None,
         steepness: mx.array,
+        logits_bytes: int = 0,
     ) -> None:
         self._call, self._selection, self._steepness = call, selection, steepness
         self._nodes, self._tail = walk(roots), Tail(row_loss, roots, call.stream)
         self._operands = [node for node in self._nodes if isinstance(node, Operand)]
         matmuls = [node for node in self._nodes if isinstance(node, Matmul)]
-        logits_bytes = max(map(_row_bytes, matmuls or self._nodes))
+        logits_bytes = max(logits_bytes, *map(_row_bytes, matmuls or self._nodes))
         sizes = selection.tokens, logits_bytes, selection.size, chunk_size
         self._job = Job(matmuls, *sizes, limits.of(call.stream.device))
+        self._selection_at = len(self._operands)  # Where its arrays lie among those of a pass.
 
-    def run(self) -> Arrays:
-        """Returns the loss's results, with one value for every token."""
+    def run(self, fewer: Selection | None = None, factors: Sequence[mx.array] = ()) -> Arrays:
+        """Returns the loss's results, with one value for every token.
+
+        Unless a transform differentiates one of `factors`, it computes only the `fewer` tokens.
+        """
         is_whole = self._call.use_reference or self._selection.size == 0
         self._selection = replace(self._selection, is_portable=is_whole)
         # Matmuls and kernels make no NaN of a filler, so a head without other ops needs no gates.
         gate = self._selection.gate if self._tail.has_row_ops else lambda x: x
         arrays = [*(gate(operand.array) for operand in self._operands), *self._selection.arrays]
+        skipping = copy(self)
+        if fewer:
+            skipping._selection, skipping._selection_at = fewer, len(arrays)
+            skipping._job = replace(self._job, selected=fewer.size)
+            arrays += [*fewer.arrays, *factors]
         arrays = [a if is_differentiable(a) else mx.stop_gradient(a) for a in arrays]
         if is_whole:
             return list(map(gate, self._whole(arrays)))
+        places = range(len(arrays) - len(factors), len(arrays)) if fewer else ()
+        speculation = Speculation(frozenset(places), self._call.stream)
         # With the caller's own nodes as operands, second derivatives would sometimes meet the fault
         # of compile that csrc/mlx_internals/merging.h describes.
         arrays = list(map(self._sequencer().distinct, [*arrays, self._steepness]))
-        passes = self._forward, self._backward, self._call.may_use(parts.FUSED_PASSES)
-        return list(map(gate, _core.two_pass(*passes, arrays, self._call.stream)))
+
+        def forward(given: Arrays, skips: bool = True) -> Arrays:
+            return (skipping if skips else self)._forward(given)
+
+        def backward(
+            given: Arrays, cotangents: Cotangents, wanted: list[int], state: _core.ValueState
+        ) -> tuple[Arrays, Arrays]:
+            if not speculation.factors:
+                return self._backward(given, cotangents, wanted, state)
+            results: list[Arrays] = []  # Those of the first call, which is for this derivative.
+
+            def gradients(both: Arrays, skips: bool) -> Arrays:
+                own = dict(zip(cotangents, both[len(given) :], strict=True))
+                driver = skipping if skips else self
+                values, found = driver._backward(both[: len(given)], own, wanted, state)
+                results.append(values)
+                return found
+
+            found = speculation.run(gradients, [*given, *cotangents.values()], wanted)
+            return results[0], found
+
+        passes = forward, backward, partial(speculation.tangents, forward)
+        may_edit = self._call.may_use(parts.FUSED_PASSES)
+        return list(map(gate, _core.two_pass(*passes, may_edit, arrays, self._call.stream)))
 
     def _whole(self, arrays: Arrays) -> Arrays:
         """Computes the results in ordinary ops, without chunks."""
@@ -77,9 +119,12 @@ class Driver:
         self, arrays: Arrays, cotangents: Cotangents, positions: list[int], state: _core.ValueState
     ) -> tuple[Arrays, Arrays]:
         """Returns any results that are to replace the forward pass's, and the wanted gradients."""
-        wanted = [self._operands[i] for i in positions]
+        asked = [self._operands[i] for i in positions if i < len(self._operands)]
+        needing_grad = self._dependents(asked) & self._tail.differentiated(cotangents)
+        wanted = [operand for operand in asked if operand in needing_grad]
+        if not wanted:
+            return [], [mx.zeros_like(arrays[i], stream=self._call.stream) for i in positions]
         trained = tuple(operand for operand in wanted if isinstance(operand, Shared))
-        needing_grad = self._dependents(wanted)
         # A row's gradient is its cotangent times a vector that does not depend on the cotangent.
         # So where the cotangent needs the loss, as in DPO, this pass can still give both: it takes
         # a cotangent of ones, and scales the rows afterwards. That fails for a weight's gradient,
@@ -115,7 +160,10 @@ class Driver:
             elif is_needed_first and run.plan.is_large:
                 # With this pass's sizes, the two share their buffers.
                 results = self._forward(arrays, run.plan)
-            return results, by_operand
+            found = dict(zip(wanted, by_operand, strict=True))
+            in_order = [found.get(x) for x in asked] + [None] * (len(positions) - len(asked))
+            pairs = zip(in_order, positions, strict=True)
+            return results, [mx.zeros_like(arrays[i]) if x is None else x for x, i in pairs]
 
     def _row_bytes(self, cotangents: Cotangents, needing_grad: set[Node]) -> int:
         before_tail = set(self._nodes).difference(self._tail.inputs)
@@ -134,13 +182,13 @@ class Driver:
         return Sequencer(self._call.stream, self._call.may_use(parts.WAITING), *start)
 
     def _start(self, plan: Plan, arrays: Arrays, sequencer: Sequencer) -> Pass:
-        arrays, count = list(map(sequencer.distinct, arrays)), len(self._operands)
+        arrays, start = list(map(sequencer.distinct, arrays)), self._selection_at
         operands: Values = dict(zip(self._operands, arrays, strict=False))
         matmuls = [
             MatmulRunner(*planned, operands, sequencer, self._selection.is_portable)
             for planned in plan.matmuls.items()
         ]
-        own = arrays[count : count + len(self._selection.arrays)]
+        own = arrays[start : start + len(self._selection.arrays)]
         selection = replace(self._selection, arrays=own)
         return Pass(plan, operands, selection, sequencer, matmuls, self._tail)
 
@@ -148,7 +196,7 @@ class Driver:
         """Finds the operands, and every node through which a gradient reaches one."""
         found: set[Node] = set(operands)
         for node in self._nodes:
-            if found.intersection(node.inputs) and not is_stop(node):
+            if found.intersection(node.inputs) and passes_gradients(node):
                 found.add(node)
         return found
 

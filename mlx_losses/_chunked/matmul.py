@@ -81,7 +81,7 @@ class MatmulRunner:
             # The tile's temporaries are all made from this join, so its first input holds them up.
             parts = [x[:, tile] for x in (self.sequencer.after(first), *others)]
             part = _join(parts).astype(dtype)
-            by_weight = part.T @ rows
+            by_weight = self._outer_product(part, rows)
             for operand in trained:
                 term, own_scale = by_weight, scale_of_weight
                 if operand is self.matmul.bias:
@@ -92,6 +92,16 @@ class MatmulRunner:
                     term = self._dequantize_vjp(operand, tile, term)
                 sums.add_to_tile(operand, tile, term, own_scale, self.sequencer)
             self.sequencer.done(*sums.totals.values())
+
+    def _outer_product(self, gradient: mx.array, hidden: mx.array) -> mx.array:
+        if not self.matmul.quantizes_hidden:
+            return gradient.T @ hidden
+        # MLX quantizes both along the tokens here, in whole groups.
+        quantization = self.matmul.quantization or {}
+        spare = (0, 0), (0, -len(hidden) % quantization["group_size"])
+        return mx.qqmm(
+            mx.pad(gradient.T, list(spare)), mx.pad(hidden.T, list(spare)), **quantization
+        )
 
     def _dequantize_vjp(self, operand: Shared, tile: slice, by_weight: mx.array) -> mx.array:
         """Maps the gradient of a dequantized tile to that of its scales or of its offsets."""
@@ -109,7 +119,10 @@ class MatmulRunner:
         return self._quantized_matmul(gradient, transpose=False)
 
     def _quantized_matmul(self, x: mx.array, transpose: bool) -> mx.array:
-        result = mx.quantized_matmul(x, self._weight, transpose=transpose, **self._keywords())
+        if self.matmul.quantizes_hidden:
+            result = mx.qqmm(x, self._weight if transpose else self._weight.T, **self._keywords())
+        else:
+            result = mx.quantized_matmul(x, self._weight, transpose=transpose, **self._keywords())
         return result if self.is_portable else _core.mappable(result)
 
     def _in_float32(self, tile: slice) -> mx.array:

@@ -179,7 +179,7 @@ def _plan_matmul(job: Job, matmul: Matmul, needs: Needs, chunks: int, room: int)
     # or if the matmul adds it into the sum, as the CPU's does in float32.
     adds_in_place = limits.is_cpu and weight.itemsize >= 4
     fits_whole = weight.dtype == matmul.dtype and not converts and (chunks == 1 or adds_in_place)
-    sums_by_tiles = is_trained and not fits_whole
+    sums_by_tiles = is_trained and (matmul.quantizes_hidden or not fits_whole)
     if not (converts or sums_by_tiles):
         return MatmulPlan()
 
@@ -212,6 +212,7 @@ def _converts_for_speed(job: Job, matmul: Matmul) -> bool:
     """Says whether to multiply in float32. MLX's other CPU matmuls are tens of times slower."""
     return (
         job.limits.is_cpu
+        and not matmul.quantizes_hidden
         and matmul.weight.array.dtype != mx.float32
         and matmul.dtype != mx.float64
         and job.selected >= _FEWEST_TOKENS_TO_CONVERT

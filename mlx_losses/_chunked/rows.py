@@ -8,9 +8,10 @@ import mlx.core as mx
 from .. import _core
 from .._arguments.call import Call
 from .._arguments.hints import Hints
+from .._function.passes import run_in_chunks
 from .._lazy.logits import Logits, LogitsGraph, as_array
 from .._lazy.nodes import PerToken, Shared
-from .._lazy.rewrite import as_rows
+from .._lazy.rows import as_rows
 from .._proof import parts
 from .driver import Driver
 from .selection import Selection
@@ -44,7 +45,12 @@ def map_rows(
     tokens = math.prod(shape[:-1])
     has_head = any(graph.is_chunked for graph in graphs)
     is_chunked = has_head and (call.use_reference or call.may_use(parts.CHUNKS))
-    if not is_chunked:
+    if is_chunked and any(graph.is_mixed for graph in graphs):
+        results = row_loss(*map(as_array, logits), *others)
+        if not call.use_reference:
+            run_in_chunks(call, results, [x for graph in graphs for x in graph.matmuls], hints)
+        is_chunked = False
+    elif not is_chunked:
         results = row_loss(*map(as_array, logits), *others)
         is_chunked = may_cut and _formula_needs_chunks(call, as_array(logits[0]))
     if not (is_chunked or graphs):

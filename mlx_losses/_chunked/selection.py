@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from .. import _core
 from .._arguments.call import is_differentiable, is_float
-from .._lazy.rewrite import take_rows
+from .._lazy.rows import take_rows
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ class Selection:
         if not self.arrays:
             return x if len(x) == self.size else x[: self.size]
         counted, _, slots, *_ = self.arrays
-        return mx.where(counted.reshape(-1, *[1] * (x.ndim - 1)), self._take(x, slots), 0)
+        counted = counted.reshape(-1, *[1] * (x.ndim - 1))
+        return mx.where(counted, self._take(x, slots), mx.array(0, x.dtype))
 
     def gate(self, x: mx.array) -> mx.array:
         """Returns `x`, but where no token counts, every derivative through it is 0.

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import mlx.core as mx
 
 from .. import _core
-from .._lazy.nodes import Matmul, Node, Operand, PerToken, RowOp, evaluate, walk
+from .._lazy.nodes import Matmul, Node, Operand, PerToken, RowOp, evaluate, passes_gradients, walk
 from . import footprint
 
 Arrays: TypeAlias = list[mx.array]
@@ -18,14 +18,23 @@ RowLoss: TypeAlias = Callable[..., Arrays]
 
 
 class Tail:
-    def __init__(self, row_loss: RowLoss, roots: list[Node], stream: mx.Stream) -> None:
+    def __init__(self, row_loss: RowLoss | None, roots: list[Node], stream: mx.Stream) -> None:
         self._row_loss, self._roots, self._stream = row_loss, roots, stream
         nodes = walk(roots, lambda node: isinstance(node, RowOp))
         self.inputs = [node for node in nodes if not isinstance(node, RowOp)]
         self.has_row_ops = len(self.inputs) < len(nodes)
 
     def forward(self, known: Values, chunk: slice) -> Arrays:
-        return self._row_loss(*evaluate(self._roots, known, chunk.stop - chunk.start))
+        values = evaluate(self._roots, known, chunk.stop - chunk.start)
+        if self._row_loss:
+            return self._row_loss(*values)
+        # New nodes, since MLX gives no cotangent to a result that is a stop of the gradient.
+        return [_core.after(x, [], False, self._stream) for x in values]
+
+    def differentiated(self, cotangents: Cotangents) -> set[Node]:
+        """Finds the nodes that these cotangents reach."""
+        roots = self._roots if self._row_loss else [self._roots[i] for i in cotangents]
+        return set(walk(roots, passes_gradients))
 
     def backward(
         self, known: Values, chunk: slice, cotangents: Cotangents, needing_grad: set[Node]

@@ -4,16 +4,19 @@ import warnings
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 import mlx.core as mx
 
 from .._arguments.call import Call
 from .._arguments.hints import Hints
 from .._arguments.scaling import Scaling
-from . import reader
+from .head import read_head
 from .nodes import Node
-from .rewrite import broadcast, has_softmax, split_scaling
+from .obstacles import NoHead
+from .operands import Operands
+from .rewrite import has_softmax, split_scaling
+from .rows import Rows, numbered
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class LogitsGraph:
     hints: Hints
     is_chunked: bool = False
     obstacle: str | None = None  # Why no head could be read.
+    matmuls: Sequence[mx.array] = ()
+    is_mixed: bool = False  # Its rows come from several heads, and `root` gives only the first's.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,10 +46,12 @@ class LogitsGraph:
             return LogitsGraph.of(call, mx.zeros(logits.shape, logits.dtype), logits.shape)
         logits = copy(logits)  # The caller may assign to theirs.
         try:
-            return LogitsGraph(logits, reader.read_head(logits), hints, is_chunked=True)
-        except reader.NoHead as reason:
+            head = read_head(logits)
+        except NoHead as reason:
             whole = LogitsGraph.of(call, logits, logits.shape)
             return replace(whole, hints=hints, obstacle=str(reason))
+        root, *others = head.roots
+        return LogitsGraph(logits, root, hints, True, None, head.matmuls, bool(others))
 
     @staticmethod
     def of(call: Call, x: "Logits", shape: tuple[int, ...]) -> "LogitsGraph":
@@ -53,7 +60,8 @@ class LogitsGraph:
             return x
         with mx.stream(call.stream):
             whole = x if x.shape == shape else mx.broadcast_to(x, shape)
-            return LogitsGraph(whole, broadcast(x, shape), Hints())
+            root = Operands().broadcast(x, shape, Rows.of(numbered(shape[:-1])))
+            return LogitsGraph(whole, root, Hints())
 
     def warn_if_whole(self, call: Call, name: str, stacklevel: int) -> None:
         """Warns if no head was read. `stacklevel` is as the caller would give `warnings.warn`."""
@@ -66,6 +74,11 @@ class LogitsGraph:
 
 
 Logits: TypeAlias = mx.array | LogitsGraph
+
+_NO_ARRAY = (
+    "[lazy] LazyLogits is no array, and only the losses of mlx_losses take it. To compute anything "
+    "else from the logits, leave out lazy() and wrap the whole function in mlx_losses.chunked()."
+)
 
 
 class LazyLogits:
@@ -87,8 +100,28 @@ class LazyLogits:
         """False if no head could be read, so that a loss takes the whole logits."""
         return self._graph.is_chunked
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise AttributeError(f"{_NO_ARRAY} It has no attribute {name!r}.")
+
+    def _refuse(self, *_: object, **__: object) -> Any:
+        raise TypeError(_NO_ARRAY)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = __pow__ = __abs__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = __setitem__ = __len__ = _refuse
+    __array__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
+
     def __repr__(self) -> str:
         return f"LazyLogits(shape={self.shape}, dtype={self.dtype}, is_chunked={self.is_chunked})"
+
+
+# An op of MLX that refuses an argument says nothing of it but the name of its type.
+_Named = type("LazyLogits, which is no array: see mlx_losses.chunked()", (LazyLogits,), {})
 
 
 def lazy(
@@ -116,7 +149,7 @@ def lazy(
         raise call.error("logits must have shape (..., classes), not ().")
     graph = LogitsGraph.read(call, call.floats("logits", logits), hints)
     graph.warn_if_whole(call, "the logits", stacklevel=2)
-    return LazyLogits(graph)
+    return cast(LazyLogits, _Named(graph))
 
 
 def _is_double(x: object) -> bool:
@@ -151,7 +184,7 @@ def check_last_axis(
 
 def fuse_scaling(logits: Logits, scaling: Scaling) -> tuple[Logits, Scaling]:
     """Moves a head's last scale and cap into the kernel's `scaling`, where they cost no pass."""
-    if not (isinstance(logits, LogitsGraph) and logits.is_chunked):
+    if not (isinstance(logits, LogitsGraph) and logits.is_chunked) or logits.is_mixed:
         return logits, scaling
     node, own = split_scaling(logits.root)
     both = own.then(scaling)

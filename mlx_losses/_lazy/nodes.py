@@ -4,10 +4,14 @@ Each node but a `Shared` one stands for a matrix with one row per token.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, cast
 
 import mlx.core as mx
+
+from .._arguments.call import is_differentiable
+from .rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +27,10 @@ class Operand(Node):
 @dataclass(frozen=True, eq=False)
 class PerToken(Operand):
     """An array with the tokens along its first axis, such as the hidden states."""
+
+    # If the reader has made it: the array that it was cut from, and the rows that it has of that.
+    source: mx.array = field(default=cast(mx.array, None))
+    rows: Rows = field(default=cast(Rows, None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +52,7 @@ class Matmul(Node):
     dtype: mx.Dtype
     has_bias: bool = False
     quantization: dict[str, Any] | None = None  # Keywords of `mx.quantized_matmul`.
+    quantizes_hidden: bool = False  # As `mx.qqmm` does, which also takes a weight in floats.
 
     @property
     def hidden(self) -> Node:
@@ -67,8 +76,8 @@ class Matmul(Node):
 
     @property
     def hidden_size(self) -> int:
-        packed = self.weight.array.shape[1]
-        return packed * 32 // int(self.quantization["bits"]) if self.quantization else packed
+        packed, quantization = self.weight.array.shape[1], self.quantization or {}
+        return packed * 32 // int(quantization["bits"]) if self.quantization_arrays else packed
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,10 +89,71 @@ class RowOp(Node):
     width: int
     dtype: mx.Dtype
     settings: Hashable = None  # What tells two ops of one name apart.
+    is_elementwise: bool = False  # If so, it takes any width.
+
+
+@dataclass(frozen=True, eq=False)
+class Columns(RowOp):
+    """Takes the same classes from every row. A list of them is its second input."""
+
+    cut: slice | None = field(kw_only=True)
+
+    @property
+    def which(self) -> "slice | Shared":
+        return self.cut or cast(Shared, self.inputs[1])
+
+
+def columns(node: Node, which: slice | Shared) -> Columns:
+    dtype = dtype_of(node)
+    if isinstance(which, Shared):
+        size, inputs = which.array.size, (node, which)
+        return Columns("Slice", _take_listed, size, dtype, inputs=inputs, cut=None)
+    width, take = len(range(width_of(node))[which]), itemgetter((slice(None), which))
+    return Columns("Slice", take, width, dtype, repr(which), inputs=(node,), cut=which)
+
+
+def _take_listed(rows: mx.array, classes: mx.array) -> mx.array:
+    return mx.take_along_axis(rows, classes.reshape(1, -1), 1)
+
+
+def widen(
+    node: Node, width: int, dtype: mx.Dtype, as_row: Callable[..., mx.array] = lambda x: x
+) -> Node:
+    """Broadcasts a node to a chunk of this width."""
+    if not isinstance(node, Shared) and width_of(node) == width:
+        return node
+    return RowOp("Broadcast", as_row, width, dtype, inputs=(node,))
+
+
+def width_of(node: Node) -> int:
+    if isinstance(node, Operand):
+        return node.array.shape[-1] if node.array.ndim else 1
+    return cast(Matmul | RowOp, node).width
+
+
+def dtype_of(node: Node) -> mx.Dtype:
+    return node.array.dtype if isinstance(node, Operand) else cast(Matmul | RowOp, node).dtype
+
+
+def is_op(node: Node, *names: str) -> bool:
+    return isinstance(node, RowOp) and node.name in names
+
+
+def has_matmul(root: Node) -> bool:
+    return any(isinstance(node, Matmul) for node in walk([root]))
+
+
+def is_widening(source: mx.Dtype, result: mx.Dtype) -> bool:
+    """Says whether a cast of floats keeps every value, and leaves the type of a loss alone."""
+    return source == result or (source in (mx.float16, mx.bfloat16) and result == mx.float32)
 
 
 def is_stop(node: Node) -> bool:
-    return isinstance(node, RowOp) and node.name == "StopGradient"
+    return is_op(node, "StopGradient")
+
+
+def passes_gradients(node: Node) -> bool:
+    return not is_stop(node) and mx.issubdtype(dtype_of(node), mx.inexact)
 
 
 def walk(nodes: Iterable[Node], enters: Callable[[Node], bool] = lambda _: True) -> list[Node]:
@@ -107,26 +177,11 @@ def evaluate(nodes: list[Node], known: dict[Node, mx.array], rows: int) -> list[
     for node in walk(nodes, lambda node: isinstance(node, RowOp)):
         if isinstance(node, RowOp):
             result = node.function(*(values[child] for child in node.inputs))
-            values[node] = mx.broadcast_to(result, (rows, node.width))
+            if node.name != "Split":  # That one gives a list, of which each "Block" takes an item.
+                result = result if is_differentiable(result) else mx.stop_gradient(result)
+                result = mx.broadcast_to(result, (rows, node.width))
+            values[node] = result
     return [values[node] for node in nodes]
-
-
-def map_operands(
-    node: Node, change: Callable[[Operand], mx.array], new: dict[Node, Node] | None = None
-) -> Node:
-    """Returns the same graph, with each operand's array replaced by `change(operand)`.
-
-    `new` has the nodes that this change has already made, by their originals, and gets the others.
-    """
-    new = {} if new is None else new
-    for old in walk([node], lambda part: part not in new):
-        if old in new:
-            continue
-        if isinstance(old, Operand):
-            new[old] = replace(old, array=change(old))
-        else:
-            new[old] = replace(old, inputs=tuple(new[child] for child in old.inputs))
-    return new[node]
 
 
 def set_columns(columns: slice, rows: mx.array, values: mx.array) -> mx.array:

@@ -6,7 +6,7 @@ import numpy as np
 from .._arguments.call import Call
 
 # A kernel hands a predicted class over as a float32.
-_MOST_CLASSES = 2**24
+MOST_PREDICTED_CLASSES = 2**24
 # Negative, but unlike -1 and -100 equal to no target, so an accuracy never counts it as correct.
 _IGNORED_PREDICTION = -(2**31)
 
@@ -21,8 +21,8 @@ def split_columns(call: Call, results: mx.array) -> list[mx.array]:
 
 
 def check_predictable(call: Call, classes: int) -> None:
-    if not 1 <= classes <= _MOST_CLASSES:
-        raise call.error(f"There must be 1 to {_MOST_CLASSES} classes, not {classes}.")
+    if not 1 <= classes <= MOST_PREDICTED_CLASSES:
+        raise call.error(f"There must be 1 to {MOST_PREDICTED_CLASSES} classes, not {classes}.")
 
 
 def as_prediction(call: Call, column: mx.array, labels: mx.array) -> mx.array:

@@ -10,7 +10,15 @@ import mlx.core as mx
 from .. import _core
 from .._arguments import options
 from .._arguments.call import Call, StreamOrDevice
-from .._arguments.labels import Targets, as_labels, explain_shapes, read_targets, without
+from .._arguments.labels import (
+    Targets,
+    as_labels,
+    explain_shapes,
+    mask_as_labels,
+    masked,
+    read_targets,
+    without,
+)
 from .._arguments.scaling import Scaling
 from .._chunked.plan import common_chunk_size
 from .._chunked.rows import map_rows
@@ -22,7 +30,7 @@ from .._lazy.logits import (
     fuse_scaling,
     read_logits,
 )
-from .._lazy.rewrite import count_rows
+from .._lazy.rows import count_rows
 from .reduction import REDUCTIONS, place_class_weights, reduce
 from .shards import Shards
 
@@ -36,6 +44,7 @@ def cross_entropy(
     reduction: Literal["none", "mean", "sum"] = "none",
     *,
     ignore_index: int | None = None,
+    mask: mx.array | None = None,
     class_weights: mx.array | None = None,
     z_loss: float = 0.0,
     logit_scale: float = 1.0,
@@ -63,6 +72,8 @@ def cross_entropy(
         label_smoothing: The share of each target to spread evenly over the classes, in [0, 1).
         reduction: `"none"`, `"sum"`, or `"mean"` over the rows that are not ignored.
         ignore_index: A class index to ignore as well.
+        mask: Booleans in the shape of the `"none"` result. A false row is ignored, whatever it
+            holds, also with probabilities as the targets.
         class_weights: A factor for each class, as in PyTorch. With class indices, `"mean"` divides
             by the total weight of the rows that are not ignored. They get no gradient.
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row. Class weights do not affect it,
@@ -90,7 +101,7 @@ def cross_entropy(
 
     rows = without(scores.shape, axis)
     if given.shape == rows and isinstance(given, mx.array):
-        given = as_labels(call, given, ignore_index)
+        given, mask = masked(call, as_labels(call, given, ignore_index), mask), None
     elif given.shape != scores.shape:
         raise call.error(explain_shapes(scores.shape, given.shape, axis, has_axis=True))
     elif vocab_group is not None:
@@ -98,14 +109,15 @@ def cross_entropy(
     elif ignore_index is not None:
         raise call.error(
             f"ignore_index needs class indices of shape {rows}, but targets of shape "
-            f"{given.shape} are probabilities. Mask rows with weights instead."
+            f"{given.shape} are probabilities. Pass mask instead."
         )
     elif isinstance(given, mx.array):
         given = mx.moveaxis(call.floats("targets", given), axis, -1, stream=s)
     if isinstance(scores, mx.array):
         scores = mx.moveaxis(scores, axis, -1, stream=s)
     others = weights, label_smoothing, reduction, class_weights, z_loss
-    return cross_entropy_of(call, scores, given, scaling, shards, *others)
+    counted = options.mask(call, mask, rows)
+    return cross_entropy_of(call, scores, given, scaling, shards, *others, counted)
 
 
 def cross_entropy_of(
@@ -119,9 +131,12 @@ def cross_entropy_of(
     reduction: str,
     class_weights: mx.array | None,
     z_loss: float,
+    mask: mx.array | None = None,
 ) -> mx.array:
-    """Computes `cross_entropy` along the last axis, for labels or probabilities as the targets."""
+    """Computes `cross_entropy` along the last axis: for labels, or probabilities and a `mask`."""
     call.choice("reduction", reduction, REDUCTIONS)
+    label_smoothing = options.label_smoothing(call, label_smoothing)
+    z_loss = options.non_negative(call, "z_loss", z_loss)
     labels = targets if isinstance(targets, mx.array) and targets.dtype == mx.int64 else None
     classes = shards.classes if shards else logits.shape[-1]
     by_class = options.class_weights(call, class_weights, classes)
@@ -130,9 +145,13 @@ def cross_entropy_of(
         # Ranks exchange once per chunk, so their chunks must not depend on their machines.
         size = common_chunk_size(logits.shape[-1] * logits.dtype.size, count_rows(logits.whole))
         logits = replace(logits, hints=replace(logits.hints, chunk_size=size))
-    loss = cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards, soft=labels is None)
     in_rows, in_mean = place_class_weights(call, by_class, labels, reduction, z_loss, logits.dtype)
-    both = [logits, targets] if labels is None else [logits]
+    if labels is None:
+        both, in_mean = [logits, targets], None
+        loss = _soft_rows(call, scaling, label_smoothing, z_loss, has_mask=mask is not None)
+        labels = None if mask is None else mask_as_labels(call, mask)
+    else:
+        both, loss = [logits], cross_entropy_rows(call, scaling, label_smoothing, z_loss, shards)
     (losses,) = map_rows(
         call,
         lambda *operands: [loss(*operands)],
@@ -148,23 +167,32 @@ def cross_entropy_of(
 def cross_entropy_rows(
     call: Call,
     scaling: Scaling,
-    label_smoothing: float,
+    smoothing: float,
     z_loss: float,
     shards: Shards | None = None,
-    soft: bool = False,
 ) -> Callable[..., mx.array]:
-    """Makes a function from logits, targets and perhaps class weights to each row's loss."""
-    smoothing = options.label_smoothing(call, label_smoothing)
-    z_loss = options.non_negative(call, "z_loss", z_loss)
+    """Makes a function from logits, labels and perhaps class weights to each row's loss."""
     if shards:
         return partial(shards.cross_entropy, call, scaling, smoothing, z_loss)
     chosen = _core.Options(inputs_scaling=scaling, label_smoothing=smoothing, z_loss=z_loss)
 
     def rows(x: mx.array, t: mx.array, weights: mx.array | None = None) -> mx.array:
-        if soft:
-            return call.apply(
-                "soft_cross_entropy", chosen, inputs=x, targets=t, class_weights=weights
-            )
         return call.apply("cross_entropy", chosen, inputs=x, labels=t, class_weights=weights)
+
+    return rows
+
+
+def _soft_rows(
+    call: Call, scaling: Scaling, smoothing: float, z_loss: float, has_mask: bool
+) -> Callable[..., mx.array]:
+    """Makes such a function for probabilities. After those it takes any mask, as labels."""
+    chosen = _core.Options(inputs_scaling=scaling, label_smoothing=smoothing, z_loss=z_loss)
+
+    def rows(x: mx.array, t: mx.array, *others: mx.array) -> mx.array:
+        mask = mx.greater_equal(others[0], 0, stream=call.stream) if has_mask else None
+        weights = others[-1] if len(others) > has_mask else None
+        return call.apply(
+            "soft_cross_entropy", chosen, inputs=x, targets=t, mask=mask, class_weights=weights
+        )
 
     return rows

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from .. import _core
 from .._arguments.call import Call, StreamOrDevice
-from .._arguments.labels import Targets, as_labels, explain_shapes, read_targets
+from .._arguments.labels import Targets, as_labels, explain_shapes, masked, read_targets
 from .._arguments.scaling import Scaling
 from .._chunked.rows import map_rows
 from .._lazy.logits import LazyLogits, Logits, fuse_scaling, read_logits
@@ -39,6 +39,7 @@ def token_stats(
     targets: Targets,
     *,
     ignore_index: int | None = None,
+    mask: mx.array | None = None,
     logit_scale: float = 1.0,
     softcap: float | None = None,
     stream: StreamOrDevice = None,
@@ -57,6 +58,7 @@ def token_stats(
             axis. `-inf` masks a class.
         targets: Class indices, in the logits' shape without that axis. A negative one is ignored.
         ignore_index: A class index to ignore as well.
+        mask: Booleans in the shape of `targets`. A false row is ignored too.
         logit_scale: A positive factor for the logits.
         softcap: If given, scaled logits `z` become `softcap * tanh(z / softcap)`.
         stream: The stream or device to run on.
@@ -68,7 +70,8 @@ def token_stats(
     if targets.shape != scores.shape[:axis]:
         raise call.error(explain_shapes(scores.shape, targets.shape, axis, has_axis=False))
     scaling = Scaling.read(call, logit_scale, softcap)
-    return token_stats_of(call, scores, as_labels(call, targets, ignore_index), scaling)
+    labels = masked(call, as_labels(call, targets, ignore_index), mask)
+    return token_stats_of(call, scores, labels, scaling)
 
 
 def token_stats_of(call: Call, logits: Logits, labels: mx.array, scaling: Scaling) -> TokenStats:

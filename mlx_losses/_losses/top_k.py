@@ -7,13 +7,11 @@ import mlx.core as mx
 from .. import _core
 from .._arguments import options
 from .._arguments.call import Call, StreamOrDevice, is_float, type_name
-from .._arguments.labels import mask_as_labels
+from .._arguments.labels import mask_as_labels, read_class_lists
 from .._arguments.scaling import Scaling
 from .._chunked.rows import map_rows
 from .._lazy.logits import LazyLogits, fuse_scaling, read_logits
 from .reduction import REDUCTIONS, reduce
-
-_LARGEST_INT32 = 2**31 - 1
 
 
 def top_k_kl_div(
@@ -60,9 +58,13 @@ def top_k_kl_div(
     """
     call = Call("top_k_kl_div", stream)
     s, scores = call.stream, read_logits(call, "logits", logits)
-    if scores.shape[call.axis(-1, scores.shape)] == 0:
-        raise call.error(f"logits of shape {scores.shape} have no classes.")
-    _check_entries(call, scores.shape, indices, log_probs)
+    listed = read_class_lists(call, "indices", indices, scores.shape)
+    if not is_float(call.array("log_probs", log_probs)):
+        raise call.error(f"log_probs must be floats, not {type_name(log_probs)}.")
+    if log_probs.shape != indices.shape:
+        raise call.error(
+            f"log_probs of shape {log_probs.shape} must have the shape of indices, {indices.shape}."
+        )
     call.choice("reduction", reduction, REDUCTIONS)
     call.choice("tail", tail, ("bucket", "renormalize"))
     temperature = options.positive(call, "temperature", temperature)
@@ -90,7 +92,7 @@ def top_k_kl_div(
         )
         return [losses]
 
-    entries = [_as_int32(call, mx.stop_gradient(indices, stream=s)), log_probs]
+    entries = [listed, log_probs]
     (losses,) = map_rows(
         call, row_loss, [scores], labels, per_token=entries, steepness=scaling.logit_scale
     )
@@ -112,32 +114,3 @@ def _read_tempering(call: Call, tail: str, temperature: float, given: float | No
             "log_probs at that temperature, or pass tail='renormalize'."
         )
     return taken_at / temperature
-
-
-def _check_entries(
-    call: Call, shape: tuple[int, ...], indices: mx.array, log_probs: mx.array
-) -> None:
-    if not mx.issubdtype(call.array("indices", indices).dtype, mx.integer):
-        raise call.error(f"indices must be integers, not {type_name(indices)}.")
-    if not is_float(call.array("log_probs", log_probs)):
-        raise call.error(f"log_probs must be floats, not {type_name(log_probs)}.")
-    if indices.ndim != len(shape) or indices.shape[:-1] != shape[:-1] or indices.shape[-1] == 0:
-        wanted = ", ".join([*map(str, shape[:-1]), "K"])
-        raise call.error(
-            f"indices of shape {indices.shape} do not fit logits of shape {shape}. Pass shape "
-            f"({wanted}), with K at least 1."
-        )
-    if log_probs.shape != indices.shape:
-        raise call.error(
-            f"log_probs of shape {log_probs.shape} must have the shape of indices, {indices.shape}."
-        )
-
-
-def _as_int32(call: Call, indices: mx.array) -> mx.array:
-    """Converts indices without wrapping around, so that none turns into another class."""
-    s = call.stream
-    if indices.dtype in (mx.uint32, mx.int64, mx.uint64):
-        indices = mx.minimum(indices, _LARGEST_INT32, stream=s)
-    if indices.dtype == mx.int64:
-        indices = mx.maximum(indices, -1, stream=s)
-    return indices.astype(mx.int32, stream=s)

@@ -14,6 +14,7 @@ BATCH_SUM = "batch_sum"
 FUSED_KERNELS, FUSED_PASSES = "fused_kernels", "fused_passes"
 CHUNKS = "chunks"
 WAITING = "waiting"
+FUNCTIONS = "functions"
 # No call asks for this one: where its checks fail, results are right but take more memory.
 SAVINGS = "savings"
 
@@ -22,7 +23,7 @@ WITNESS = "cross_entropy.float32"
 
 # Each in the order of its trial, which may use the sound parts before it.
 FOR_KERNELS = (WITNESS, PRIMITIVE, FUSED_KERNELS, BATCH_SUM)
-FOR_CHUNKS = (CHUNKS, FUSED_PASSES, WAITING)
+FOR_CHUNKS = (CHUNKS, FUSED_PASSES, WAITING, FUNCTIONS)
 
 _WITHOUT = {
     PRIMITIVE: ("the kernels' primitive", "Every loss runs on ordinary MLX ops, which are slower"),
@@ -31,6 +32,7 @@ _WITHOUT = {
     CHUNKS: ("running a head in chunks", "Losses take whole logits, which need more memory"),
     FUSED_PASSES: ("the graph edit that spares a forward pass", "A head takes one more matmul"),
     WAITING: ("the wait between chunks", "Several chunks may be in memory at once"),
+    FUNCTIONS: ("the graph edit of chunked()", "Its functions hold whole logits"),
 }
 
 

@@ -90,4 +90,6 @@ def hidden_states(
 def _read_head(call: Call, name: str, model: nn.Module) -> tuple[Node, Scaling, str | None]:
     """Returns a model's head without its scaling, that scaling, and any obstacle to reading it."""
     graph = LogitsGraph.read(call, logits_of(call, name, model, mx.array([[0, 0]])), Hints())
+    if graph.is_mixed:
+        return Node(), Scaling(), "its rows come from several matrices"
     return *split_scaling(graph.root), graph.obstacle

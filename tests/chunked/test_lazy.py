@@ -405,16 +405,13 @@ OBSTACLES = {
     "the op CumSum": lambda z: mx.cumsum(z, 1) / 2,
     "the op Sum": lambda z: z - z.sum(1, keepdims=True),
     "the op Max": lambda z: z / z.max(keepdims=True),
-    "the op Sort": lambda z: z - mx.sort(z)[..., -2:-1],
-    "the op Reshape": lambda z: z.reshape(-1, CLASSES // 2),
+    "the op Reshape": lambda z: z.reshape(-1, CLASSES * 3),
     "the op Transpose": lambda z: z.reshape(-1, 3, CLASSES)[..., :40].swapaxes(1, 2).swapaxes(1, 2),
-    "the op Split": lambda z: mx.split(z, 3)[1],
     "the op Scatter": lambda z: assigned(z, (..., mx.array([1, 2])), -mx.inf),
     "the op SliceUpdate": lambda z: assigned(z, (slice(None), 0), 1.0),
     "the op CustomTransforms": mx.checkpoint(mx.sin),
-    "the op Matmul": lambda z: z @ mx.stack([mx.eye(CLASSES)] * 3),
-    "the op Concatenate": lambda z: mx.concatenate([z, z * 2]),
-    "over 64 ops": lambda z: sum([z / 70] * 70),
+    "over 100 ops": lambda z: sum([z / 110] * 110),
+    "over 64 different": lambda z: mx.concatenate([z * i for i in range(65)]),
 }
 
 
@@ -547,13 +544,13 @@ def test_a_module_is_called_once_and_may_change_afterwards(back_end):
 
 
 def test_a_module_without_a_head_warns_and_stays_right(back_end):
-    head = nn.Sequential(heads.linear(), lambda z: mx.cumsum(z, -1))
+    head = nn.Sequential(heads.linear(), lambda z: z / z.max())
     hidden, targets = operands()["h"], labels(TOKENS, CLASSES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = ml.linear_cross_entropy(hidden, head, targets)
         ml.linear_kl_div(hidden, head, hidden, heads.linear())
-    assert [(w.filename, "CumSum" in str(w.message)) for w in caught] == [(__file__, True)] * 2
+    assert [(w.filename, "Max" in str(w.message)) for w in caught] == [(__file__, True)] * 2
     assert_same_trees(got, ml.cross_entropy(head(hidden), targets), 1e-5)
 
 

@@ -100,6 +100,8 @@ def with_both_passes(two_pass):
 
 KEPT = []
 FAULTS = {
+    "functions_run_in_chunks": (_core, "redirect", lambda *_: None),
+    "functions_keep_their_gradients": (_core, "is_in_transform", lambda: False),
     "batches_are_summed": (_core, "count_labels", lambda *_: mx.array(8.0)),
     "chunks_see_cycles": changed_loss(lambda x: with_a_wrong_slope(x._graph.whole)),
     "chunks_in_float32": (MatmulRunner, "forward", lambda m, h: h @ m._weight.T * 1.05),
@@ -114,7 +116,7 @@ FAULTS = {
     "unshared_logits_are_reused": changed_loss(lambda x: KEPT.append(x) or x),
     "shared_logits_are_kept": changed_loss(overwritten),
     "traced_options_are_seen": (_core, "is_traced", lambda _: False),
-    "heads_are_read": (reader, "_slices", lambda shape, **_: list(map(slice, shape))),
+    "heads_are_read": (reader, "slices_of", lambda shape, **_: list(map(slice, shape))),
     "heads_keep_their_gradients": (_core, "op_of", past_copies(_core.op_of)),
     "chunks_take_one_pass": (_core, "two_pass", with_both_passes(_core.two_pass)),
 }

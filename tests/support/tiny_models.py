@@ -59,6 +59,10 @@ CONFIGS = {
 OTHER_CONFIGS = {
     "qwen2": {"tie_word_embeddings": False},
     "talkie": {},
+    "qwen3_moe": {
+        **{"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True},
+        "tie_word_embeddings": False,
+    },
     "gemma3n": {
         "text_config": {
             **COMMON,

@@ -4,15 +4,15 @@ Each function runs on the default device, and says whether its assumption holds.
 states the assumption, and `check` prints that if it fails. csrc/mlx_internals/ relies on them.
 """
 
-import io
 import mmap
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 
-from ... import _core, cross_entropy, lazy
+from ... import _core, chunked, cross_entropy, lazy
 from ..._memory import unshared_copy
 from .. import parts
 
@@ -155,11 +155,8 @@ def chunks_take_one_pass() -> bool:
     """When a chunked loss takes its values from the backward pass, the forward pass never runs."""
     hidden, step = _logits()[:, :_ROWS], _step(_in_chunks)
     want = _step(_whole)(hidden)
-    for got in (step(hidden), mx.compile(step)(hidden)):
-        mx.export_to_dot(graph := io.StringIO(), *got)
-        if graph.getvalue().count("Matmul") != _ROWS or not _are_close(got, want):
-            return False
-    return True
+    results = step(hidden), mx.compile(step)(hidden)
+    return all(_count("Matmul", got) == _ROWS and _are_close(got, want) for got in results)
 
 
 def chunks_see_cycles() -> bool:
@@ -192,6 +189,33 @@ def heads_keep_their_gradients() -> bool:
     return _are_close(program(lazy), program(lambda x: x))
 
 
+def _count(name: str, results: Any) -> int:
+    ops = map(_core.op_of, _core.ops_under(list(results)))
+    return sum(op is not None and op.name == name for op in ops)
+
+
+def _stock(hidden: mx.array, weights: mx.array | None = None) -> Any:
+    """On a GPU, this is a kernel of MLX's own."""
+    return nn.losses.cross_entropy(hidden @ _logits() / 8, mx.arange(_ROWS), weights)
+
+
+def functions_run_in_chunks() -> bool:
+    """An array's op can be replaced, also while it is compiled, and MLX's cross-entropy is read."""
+    hidden, step = _logits()[:, :_ROWS], _step(chunked(_stock, chunk_size=2))
+    results = step(hidden), mx.compile(step)(hidden)
+    is_cut = all(_count("Matmul", got) >= _ROWS for got in results)
+    return is_cut and all(_are_close(got, _step(_whole)(hidden)) for got in results)
+
+
+def functions_keep_their_gradients() -> bool:
+    """A row whose weight is 0 is not skipped if that weight is being differentiated."""
+
+    def program(loss: Callable[..., mx.array]) -> Any:
+        return _step(lambda weights: loss(_logits()[:, :_ROWS], weights * 2))(mx.eye(_ROWS)[0])
+
+    return _are_close(program(chunked(_stock, chunk_size=2)), program(_stock))
+
+
 OF_PART: dict[str, list[Callable[[], bool]]] = {
     parts.PRIMITIVE: [views_are_copied, shared_logits_are_kept, second_derivatives_hold],
     parts.FUSED_KERNELS: [
@@ -203,5 +227,6 @@ OF_PART: dict[str, list[Callable[[], bool]]] = {
     parts.BATCH_SUM: [batches_are_summed],
     parts.CHUNKS: [traced_options_are_seen, heads_are_read, heads_keep_their_gradients],
     parts.FUSED_PASSES: [chunks_take_one_pass, chunks_see_cycles],
+    parts.FUNCTIONS: [functions_run_in_chunks, functions_keep_their_gradients],
     parts.SAVINGS: [unshared_logits_are_reused],
 }

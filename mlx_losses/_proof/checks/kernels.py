@@ -75,7 +75,7 @@ def settings(kernel: str) -> list[Setting]:
         found.append(replace(usual[0], has_mask=True))
     if smoothing:
         found.append(replace(usual[0], smoothing=smoothing))
-    if LOSSES[kernel].takes("top_indices"):
+    if LOSSES[kernel].takes("top_log_probs"):
         found.append(replace(usual[0], has_tail=False))
     return found
 

@@ -1,0 +1,150 @@
+"""Finds from an array's ops which of its elements a mask or a factor of 0 makes 0."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from .. import _core
+from .._arguments.call import is_float
+
+# These give 0 for 0.
+_KEEPING_ZERO = {"AsType", "Negative", "StopGradient", "Abs", "Square", "Divide", "Broadcast"}
+_PRODUCTS, _SUMS = {"Multiply", "BitwiseAnd", "LogicalAnd"}, {"Add", "Subtract"}
+_MOST_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Marks the elements that count. It broadcasts to its array's shape."""
+
+    counted: mx.array
+    key: Hashable  # Equal for masks that come from the same arrays.
+    # The floats whose zeros it leaves out, though a transform may need their gradients there,
+    factors: tuple[mx.array, ...] = ()
+    otherwise: "Mask | None" = None  # and what it marks if one does.
+
+    @property
+    def certain(self) -> "Mask | None":
+        return self.otherwise if self.factors else self
+
+    def map(self, change: Callable[[mx.array], mx.array]) -> "Mask":
+        otherwise = self.otherwise and self.otherwise.map(change)
+        return Mask(change(self.counted), self.key, self.factors, otherwise)
+
+
+# In these, None stands for a mask that marks everything.
+def both(a: Mask | None, b: Mask | None) -> Mask | None:
+    return _joined(a, b, both, mx.logical_and) if a and b else a or b
+
+
+def either(a: Mask | None, b: Mask | None) -> Mask | None:
+    return _joined(a, b, either, mx.logical_or) if a and b else None
+
+
+def _joined(
+    a: Mask,
+    b: Mask,
+    join: Callable[[Mask | None, Mask | None], Mask | None],
+    op: Callable[[mx.array, mx.array], mx.array],
+) -> Mask:
+    key = a.key if a.key == b.key else (join, frozenset([a.key, b.key]))
+    factors = a.factors + b.factors
+    return Mask(
+        op(a.counted, b.counted), key, factors, join(a.certain, b.certain) if factors else None
+    )
+
+
+class Masks:
+    def __init__(self, is_of_head: Callable[[mx.array], bool], most_size: int) -> None:
+        """No mask may have over `most_size` elements, which rules out one as large as logits."""
+        self._is_of_head, self._most_size = is_of_head, most_size
+        self._found: dict[int, tuple[mx.array, Mask | None]] = {}  # It keeps each array alive.
+
+    def nonzero(self, x: mx.array, depth: int = 0) -> Mask | None:
+        """Marks the elements of `x` that may be other than 0, whatever the head gives."""
+        if (key := _core.identity(x)) not in self._found:
+            mask = self._of_op(x, depth + 1) if depth < _MOST_DEPTH else None
+            self._found[key] = x, self._if_small(x, mask)
+        return self._found[key][1]
+
+    def condition(self, x: mx.array, holds: bool) -> Mask | None:
+        """Marks where the condition of an `mx.where` holds, or where it does not."""
+        if holds:
+            return self.nonzero(x)
+        source = x
+        while (op := _core.op_of(source)) and op.name == "Broadcast":
+            source = _core.inputs_of(source)[0]
+        if self._is_of_head(source) or source.size < 2:
+            return None
+        mask = Mask(mx.logical_not(mx.stop_gradient(source)), ("not", _core.identity(source)))
+        return self._if_small(x, mask)
+
+    def _if_small(self, x: mx.array, mask: Mask | None) -> Mask | None:
+        """Of an array like the logits, only a mask of whole rows is of use."""
+        return mask if mask and (x.size <= self._most_size or mask.counted.shape[-1] == 1) else None
+
+    def _of_op(self, x: mx.array, depth: int) -> Mask | None:
+        op, inputs = _core.op_of(x), _core.inputs_of(x)
+        name = op.name if op else ""
+        is_exact_cast = name == "AsType" and not is_float(inputs[0]) and x.dtype != mx.bool_
+        is_view = name == "Broadcast" or is_exact_cast or (op and op.is_reshape)
+        if is_view or self._is_of_head(x) or not 1 < x.size <= self._most_size:
+            return self._through(x, depth)
+        own = Mask(mx.stop_gradient(x) != 0, _core.identity(x))
+        if not (is_float(x) and _core.is_in_transform()):
+            return own
+        inner = self._through(x, depth)
+        return replace(own, factors=(x,), otherwise=inner and inner.certain)
+
+    def _through(self, x: mx.array, depth: int) -> Mask | None:
+        """Finds the mask of an op's result from those of its inputs."""
+        if (op := _core.op_of(x)) is None or x.size == 1:
+            return None
+        name, inputs = op.name, _core.inputs_of(x)
+
+        def of(index: int) -> Mask | None:
+            return self.nonzero(inputs[index], depth)
+
+        if name in _KEEPING_ZERO:
+            return of(0)
+        if name in _PRODUCTS:
+            return both(of(0), of(1))
+        if name in _SUMS:
+            return either(of(0), of(1))
+        if name == "Select":
+            yes, no = (both(self.condition(inputs[0], i == 1), of(i)) for i in (1, 2))
+            return yes if _is_zero(inputs[2]) else no if _is_zero(inputs[1]) else either(yes, no)
+        if op.is_reshape:
+            return (mask := of(0)) and self._reshaped(mask, inputs[0].shape, x.shape)
+        if name == "Sum" and x.shape == (*inputs[0].shape[:-1], 1):
+            return (mask := of(0)) and mask.map(lambda a: a.any(-1, keepdims=True))
+        return self._of_kernel(x, op, inputs)
+
+    def _reshaped(self, mask: Mask, old: tuple[int, ...], new: tuple[int, ...]) -> Mask | None:
+        shapes = [own.counted.shape for own in (mask, mask.otherwise) if own]
+        if old[-1] == new[-1] and all(shape[-1] == 1 for shape in shapes):
+            old, new = (*old[:-1], 1), (*new[:-1], 1)
+        if math.prod(new) > self._most_size:
+            return None
+        return mask.map(lambda a: mx.broadcast_to(a, old).reshape(new))
+
+    def _of_kernel(self, x: mx.array, op: _core.Op, inputs: list[mx.array]) -> Mask | None:
+        """Our kernels give 0 for an ignored row, but for a prediction, which is then not used."""
+        operands = dict(zip(op.loss_operands(), inputs, strict=False))
+        given = operands.get("labels", operands.get("mask"))
+        if given is None or self._is_of_head(given):
+            return None
+        counted = mx.stop_gradient(given) >= 0 if "labels" in operands else mx.stop_gradient(given)
+        return Mask(
+            counted if x.shape == given.shape else counted[..., None], _core.identity(given)
+        )
+
+
+def _is_zero(x: mx.array) -> bool:
+    if _core.broadcasts_constant(x):
+        return bool(_core.inputs_of(x)[0].item() == 0)
+    if (op := _core.op_of(x)) and op.name in ("Broadcast", "AsType", "Full"):
+        return _is_zero(_core.inputs_of(x)[0])
+    return x.size == 1 and not is_float(x) and _core.is_constant(x) and x.item() == 0

@@ -1,0 +1,120 @@
+"""Has the driver compute a function's terms, and puts those in the place of the function's own."""
+
+from collections import defaultdict
+from functools import reduce
+
+import mlx.core as mx
+import numpy as np
+
+from .. import _core
+from .._arguments.call import Call, is_differentiable
+from .._arguments.hints import Hints
+from .._chunked.driver import Driver
+from .._chunked.selection import Selection
+from .._lazy.nodes import Matmul, Node, PerToken, dtype_of
+from .._lazy.obstacles import NoHead
+from .._lazy.rewrite import simplify
+from .._lazy.rows import Rows
+from .kernels import use_kernels
+from .masks import either
+from .pieces import Piece, align, in_passes, pieces_of, shielded
+from .terms import Finder, NeedsWhole, Term
+
+# About the largest gradient of a logit that a formula has under a cotangent of 1.
+_STEEPNESS = 4.0
+
+
+def run_in_chunks(
+    call: Call, results: list[mx.array], heads: list[mx.array], hints: Hints
+) -> dict[NoHead, list[mx.array]]:
+    """Edits the graph of `results`, so that it never holds all the logits of these matmuls.
+
+    Returns the heads that it had to leave as they were, by the reason.
+    """
+    left = {_core.identity(x): x for x in heads}
+    whole: dict[NoHead, list[mx.array]] = {}
+    while left:
+        after = _core.ops_between(list(left.values()), results)
+        keys = set(map(_core.identity, after))
+        # A head that needs another one's results gets a later turn.
+        first = [
+            x
+            for key, x in left.items()
+            if key in keys and not any(_core.identity(a) in keys for a in _factors_of(x))
+        ]
+        if not first:
+            break
+        try:
+            with mx.stream(call.stream):
+                finder = Finder(results, first, after)
+                _replace(call, finder, finder.find(), hints)
+        except NeedsWhole as failure:
+            whole[failure.reason] = [left.pop(key) for key in failure.heads]
+        else:
+            left = {key: x for key, x in left.items() if not any(x is done for done in first)}
+    return whole
+
+
+def _factors_of(matmul: mx.array) -> list[mx.array]:
+    op, inputs = _core.op_of(matmul), _core.inputs_of(matmul)
+    return inputs[:2] if op and op.name == "AddMM" else inputs
+
+
+def _replace(call: Call, finder: Finder, terms: list[Term], hints: Hints) -> None:
+    pieces = [piece for term in terms for piece in pieces_of(term)]
+    align(finder.reader.made, pieces)
+    values: dict[Piece, mx.array] = {}
+    for group in in_passes(pieces):
+        values |= zip(group, _drive(call, group, hints), strict=True)
+    replacements = []
+    for term in terms:
+        own = [piece for piece in pieces if piece.term is term]
+        value = mx.concatenate([piece.slots.take(values[piece]) for piece in own])
+        order = Rows.of(np.argsort(np.concatenate([piece.own_rows.index for piece in own])))
+        value = (order.take(value) if len(own) > 1 else value).reshape(term.array.shape)
+        replacements += [(x, reduce(lambda a, f: f(a), steps, value)) for x, steps in term.uses]
+    for x, value in replacements:
+        _core.redirect(x, value)
+
+
+def _drive(call: Call, group: list[Piece], hints: Hints) -> list[mx.array]:
+    """Runs one pass's pieces on the rows that any of them needs."""
+    roots, tokens = simplify(use_kernels(call, _roots(group))), group[0].count
+    mask = reduce(either, (piece.mask for piece in group))
+    # A broken promise shows as NaN, which only floats can hold.
+    has_floats = any(mx.issubdtype(dtype_of(root), mx.inexact) for root in roots)
+    bound = hints.max_counted if has_floats else None
+    counted = mask and mx.stop_gradient(mask.counted)
+    selection, fewer = Selection.of(tokens, counted, bound), None
+    if mask and mask.factors:
+        certain = mx.stop_gradient(mask.otherwise.counted) if mask.otherwise else None
+        fewer, selection = selection, Selection.of(tokens, certain, None)
+        if fewer.size == 0 or (fewer.size == selection.size and len(fewer.arrays) < 4):
+            fewer = None
+    options = hints.chunk_size, mx.array(_STEEPNESS), _logits_bytes(group)
+    values = Driver(call, None, roots, selection, *options).run(fewer, mask.factors if mask else ())
+    if bound is not None and counted is not None and bound < tokens:
+        # As a factor, NaN reaches the gradients too.
+        factor = mx.where(counted.sum() > bound, mx.nan, 1)
+        values = [x * factor.astype(x.dtype) if is_differentiable(x) else x for x in values]
+    return [x if is_differentiable(x) else mx.stop_gradient(x) for x in values]
+
+
+def _roots(group: list[Piece]) -> list[Node]:
+    """Returns each piece's root, shielded from the rows that only the others need."""
+    masks = [piece.mask and piece.mask.certain for piece in group]
+    if len({mask and mask.key for mask in masks}) == 1:
+        return [piece.root for piece in group]
+    shields = {mask.key: (PerToken(mask.counted[:, None]), {}) for mask in masks if mask}  # type: ignore[var-annotated]
+    pairs = zip(group, masks, strict=True)
+    return [
+        shielded(piece.root, *shields[mask.key]) if mask else piece.root for piece, mask in pairs
+    ]
+
+
+def _logits_bytes(group: list[Piece]) -> int:
+    """Returns the size of a token's logits. Those of a term's several heads count together."""
+    heads: dict[int, set[Matmul]] = defaultdict(set)
+    for piece in group:
+        heads[id(piece.term)].update(sorted(piece.matmuls, key=lambda m: m.width)[-1:])
+    return max(sum(m.width * m.dtype.size for m in own) for own in heads.values())

@@ -1,0 +1,129 @@
+"""Lines up the terms of a function, so that those of one head take one pass over it."""
+
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+import numpy as np
+
+from .. import _core
+from .._lazy.nodes import Columns, Matmul, Node, PerToken, RowOp, Shared, dtype_of, walk, width_of
+from .._lazy.operands import Operands
+from .._lazy.rows import Rows
+from .masks import Mask, both
+from .terms import Term
+
+
+@dataclass(eq=False)
+class Piece:
+    """The rows of a term that come from one head. It is one root of a driver's graph."""
+
+    term: Term
+    own_rows: Rows  # Of the term's.
+    root: Node
+    mask: Mask | None  # Of the root's rows.
+    slots: Rows  # Where `own_rows` lie among the root's.
+    count: int  # Of the root's rows.
+
+    @property
+    def matmuls(self) -> list[Matmul]:
+        return [node for node in walk([self.root]) if isinstance(node, Matmul)]
+
+
+def pieces_of(term: Term) -> list[Piece]:
+    width, mask = width_of(term.parts[0][1]), term.mask
+    if mask:
+        mask = mask.map(lambda a: mx.broadcast_to(a, term.array.shape).reshape(-1, width).any(-1))
+    pieces = []
+    for rows, root in term.parts:
+        own = mask and mask.map(rows.take)
+        if own and len(term.parts) > 1:
+            otherwise = own.otherwise and replace(own.otherwise, key=object())
+            own = replace(own, key=object(), otherwise=otherwise)
+        pieces.append(Piece(term, rows, root, own, Rows.of(np.arange(len(rows))), len(rows)))
+    return pieces
+
+
+def align(made: Operands, pieces: list[Piece]) -> None:
+    """Has pieces whose rows of one head overlap run on the same rows: all that any of them has."""
+    by_head: dict[tuple[object, ...], dict[Piece, np.ndarray]] = {}
+    for piece in pieces:
+        for matmul in piece.matmuls:
+            hidden = next(x for x in walk([matmul]) if isinstance(x, PerToken))
+            head = _core.identity(hidden.source), matmul.weight
+            if hidden.rows.known is not None and width_of(piece.root) * 4 <= max(matmul.width, 4):
+                by_head.setdefault(head, {}).setdefault(piece, hidden.rows.known)
+    done: set[Piece] = set()
+    for found in by_head.values():
+        if len({rows.tobytes() for rows in found.values()}) == 1:
+            continue
+        own = {p: r for p, r in found.items() if p not in done and len(np.unique(r)) == len(r)}
+        if own:
+            union = np.unique(np.concatenate(list(own.values())))
+            if len(union) < sum(map(len, {r.tobytes(): r for r in own.values()}.values())):
+                for piece, rows in own.items():
+                    _spread(made, piece, rows, union)
+                done.update(own)
+
+
+def _spread(made: Operands, piece: Piece, rows: np.ndarray, union: np.ndarray) -> None:
+    """Has a piece run on the rows in `union`. Those that it lacks repeat operands of its first."""
+    slots, key = np.searchsorted(union, rows), Rows.of(rows).key
+    places = np.full(len(union), -1)
+    places[slots] = np.arange(len(rows))
+    back, everything = Rows.of(np.maximum(places, 0)), Rows.of(union)
+
+    def spread(x: PerToken) -> Node:
+        is_like_hidden = x.rows.key == key and x.source.size > union[-1] * width_of(x)
+        return made.rows_of(x, everything if is_like_hidden else back.through(x.rows))
+
+    present = None if len(rows) == len(union) else Mask(mx.array(places >= 0), key)
+    piece.mask = both(piece.mask and piece.mask.map(back.take), present)
+    piece.root, piece.slots, piece.count = (
+        made.rebuild(piece.root, spread),
+        Rows.of(slots),
+        len(union),
+    )
+
+
+def in_passes(pieces: list[Piece]) -> list[list[Piece]]:
+    """Groups the pieces that share a matmul, or that are equally many rows of one term."""
+    groups: list[tuple[set[object], list[Piece]]] = []
+    for piece in pieces:
+        ties: set[object] = {*piece.matmuls, (id(piece.term), piece.count)}
+        joined = [group for group in groups if group[0] & ties]
+        groups = [group for group in groups if not group[0] & ties]
+        members = [member for _, others in joined for member in others]
+        groups.append((ties.union(*(own for own, _ in joined)), [*members, piece]))
+    return [members for _, members in groups]
+
+
+def shielded(root: Node, counted: PerToken, gated: dict[Node, Node]) -> Node:
+    """Returns `root`, with zeros and no gradient in the rows that only other pieces need.
+
+    Those rows may give NaN here. `gated` keeps the nodes that are made for this mask.
+    """
+    if not mx.issubdtype(dtype := dtype_of(root), mx.inexact):
+        return root
+
+    def is_inside(node: Node) -> bool:
+        is_operand = isinstance(node, Columns) or all(isinstance(x, Shared) for x in node.inputs)
+        return isinstance(node, RowOp) and not is_operand
+
+    for node in (node for node in walk([root], is_inside) if node not in gated):
+        is_constant = isinstance(node, Shared) or any(
+            getattr(x, "number", None) is not None for x in node.inputs
+        )
+        if is_inside(node):
+            gated[node] = replace(node, inputs=tuple(gated[x] for x in node.inputs))
+        elif is_constant or not mx.issubdtype(dtype_of(node), mx.inexact):
+            gated[node] = node
+        else:
+            gated[node] = RowOp(
+                "Gate", _gate, width_of(node), dtype_of(node), inputs=(node, counted)
+            )
+    inputs = counted, gated[root]
+    return RowOp("Select", lambda c, x: mx.where(c, x, 0), width_of(root), dtype, inputs=inputs)
+
+
+def _gate(x: mx.array, is_open: mx.array) -> mx.array:
+    return _core.gate(x, is_open, mx.default_stream(mx.default_device()))

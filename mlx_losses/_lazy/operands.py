@@ -1,0 +1,132 @@
+"""Makes the leaves and the matmuls of a head's graph. Equal ones are one node, and so run once."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import mlx.core as mx
+import numpy as np
+
+from .. import _core
+from .nodes import Matmul, Node, PerToken, RowOp, Shared, walk, widen
+from .rows import Rows, Shape, count_rows, numbered, take_rows
+
+_Made = TypeVar("_Made")
+
+
+class Operands:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Any] = {}
+        self._kept: list[
+            mx.array
+        ] = []  # A key's identity is that of one array only while it lives.
+
+    def once(self, key: Hashable, make: Callable[[], _Made], *named: mx.array) -> _Made:
+        """Calls `make`, unless it has been for this key and these arrays."""
+        key = key, *map(_core.identity, named)
+        if key not in self._made:
+            self._made[key] = make()
+            self._kept += named
+        return cast(_Made, self._made[key])
+
+    def shared(self, x: mx.array) -> Shared:
+        return self.once("shared", lambda: Shared(x), x)
+
+    def per_token(self, x: mx.array, width: int, rows: Rows) -> PerToken:
+        """Takes these rows of `x`, as a matrix of that width."""
+        while (op := _core.op_of(x)) and width:
+            source = next(iter(_core.inputs_of(x)), x)
+            if op.name == "Broadcast" and source.shape[-1:] == x.shape[-1:] == (width,):
+                rows = rows.through(repeated(source.shape[:-1], x.shape[:-1]))
+            elif not op.is_reshape:
+                break
+            x = source
+
+        def make() -> PerToken:
+            matrix = x.reshape(x.size // width if width else count_rows(x), width)
+            return PerToken(rows.take(matrix), x, rows)
+
+        return self.once((width, rows.key), make, x)
+
+    def matmul(self, like: Matmul, hidden: Node) -> Matmul:
+        inputs = hidden, *like.operands
+        key = inputs, repr(like.dtype), repr(like.quantization), like.quantizes_hidden
+        return self.once(key, lambda: replace(like, inputs=inputs))
+
+    def broadcast(self, x: mx.array, shape: Shape, rows: Rows) -> Node:
+        """Makes `x` an operand, with these of the rows that it has when broadcast to `shape`."""
+        width = x.shape[-1] if x.ndim else 1
+        if count_rows(x) == 1:
+            return widen(self.shared(x), shape[-1], x.dtype, lambda row: row.reshape(1, width))
+        if count_rows(x) == np.prod(shape[:-1]):
+            return widen(self.per_token(x, width, rows), shape[-1], x.dtype)
+        rows = rows.through(repeated(x.shape[:-1], shape[:-1]))
+        if width == 1:
+            return widen(self.per_token(x, 1, rows), shape[-1], x.dtype)
+        # Each token looks its row up, as repeating the rows would take the memory of the logits.
+        inputs = self.shared(x), self.per_token(mx.arange(count_rows(x)), 1, rows)
+
+        def look_up(table: mx.array, numbers: mx.array) -> mx.array:
+            return take_rows(table.reshape(-1, width), numbers[:, 0])
+
+        return RowOp("Gather", look_up, shape[-1], x.dtype, inputs=inputs)
+
+    def rebuild(self, root: Node, change: Callable[[PerToken], Node]) -> Node:
+        """Returns the same graph with other per-token operands."""
+        new: dict[Node, Node] = {}
+        for node in walk([root]):
+            inputs = tuple(new[child] for child in node.inputs)
+            if isinstance(node, PerToken):
+                new[node] = change(node)
+            elif isinstance(node, Matmul):
+                new[node] = self.matmul(node, inputs[0])
+            else:
+                new[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        return new[root]
+
+    def move(self, root: Node, rows: Rows) -> Node:
+        """Returns the graph of some rows of `root`."""
+        return self.rebuild(root, lambda x: self.rows_of(x, rows.through(x.rows)))
+
+    def rows_of(self, operand: PerToken, rows: Rows) -> PerToken:
+        """Returns other rows of the array that `operand` is cut from."""
+        return self.per_token(operand.source, operand.array.shape[1], rows)
+
+    def join(self, roots: list[Node]) -> Node:
+        """Returns the graph of all the rows of `roots`, which have one `outline`."""
+        counterparts = {parts[0]: parts for parts in zip(*map(walk_one, roots), strict=True)}
+
+        def joined(first: PerToken) -> Node:
+            parts = cast(tuple[PerToken, ...], counterparts[first])
+            known = [part.rows.known for part in parts if part.rows.known is not None]
+            sources = {_core.identity(part.source) for part in parts}
+            if len(known) == len(parts) and len(sources) == 1:
+                return self.rows_of(first, Rows.of(np.concatenate(known)))
+            whole = mx.concatenate([part.array for part in parts])
+            return self.per_token(whole, whole.shape[1], Rows.of(np.arange(len(whole))))
+
+        return self.rebuild(roots[0], joined)
+
+
+def walk_one(root: Node) -> list[Node]:
+    return walk([root])
+
+
+def repeated(tokens: Shape, broadcast: Shape) -> Rows:
+    return Rows.of(np.broadcast_to(numbered(tokens), broadcast))
+
+
+def outline(root: Node) -> Hashable:
+    """Describes a graph, leaving out which tokens it holds."""
+
+    def facts(node: Node) -> tuple[object, ...]:
+        if isinstance(node, RowOp):
+            return node.name, node.settings, node.width, repr(node.dtype)
+        if isinstance(node, Matmul):
+            return repr(node.quantization), node.quantizes_hidden, repr(node.dtype)
+        if isinstance(node, Shared):
+            return (_core.identity(node.array) if node.number is None else repr(node.number),)
+        return (node.array.shape[1], repr(node.array.dtype)) if isinstance(node, PerToken) else ()
+
+    places = {node: place for place, node in enumerate(walk([root]))}
+    return tuple((*facts(node), *(places[child] for child in node.inputs)) for node in places)
