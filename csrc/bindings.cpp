@@ -163,7 +163,7 @@ void bind_mlx_internals(nb::module_& m) {
       .def("loss_operands", loss_operands);
   m.def("op_of", Op::of);
   m.def("ops_under", ops_under);
-  m.def("ops_between", ops_between);
+  m.def("ops_after", ops_after);
   m.def("last_matmuls", last_matmuls);
   m.def("is_constant", is_constant);
   m.def("is_in_transform", is_in_transform);

@@ -48,7 +48,7 @@ struct Ops {
   // The places of an input and of its user, in the order of the users.
   std::vector<std::pair<size_t, size_t>> edges;
 
-  explicit Ops(const Arrays& results) {
+  Ops(const Arrays& results, bool passes_matmuls) {
     struct Visit {
       const mx::array* node;
       size_t* place;
@@ -66,11 +66,11 @@ struct Ops {
       }
       return &entry->second;
     };
-    places.reserve(4096);
     for (const mx::array& result : results) {
       for (enter(result); !path.empty();) {
         const auto [node, place, next_input] = path.back();
-        if (next_input < node->inputs().size()) {
+        const bool stops = !passes_matmuls && is_matmul(*node);
+        if (next_input < node->inputs().size() && !stops) {
           ++path.back().next_input;
           inputs.push_back(enter(node->inputs()[next_input]));
           continue;
@@ -97,6 +97,15 @@ struct Ops {
     return found;
   }
 };
+
+// Lists the ops from the last matmuls up. If there is one, no other can follow
+// it, and the model under it need not be searched.
+Ops from_last_matmuls(const Arrays& results) {
+  Ops top(results, false);
+  const auto count = std::ranges::count_if(
+      top.nodes, [](const mx::array* node) { return is_matmul(*node); });
+  return count > 1 ? Ops(results, true) : std::move(top);
+}
 
 } // namespace
 
@@ -128,11 +137,11 @@ Arrays nodes_under(Arrays results, const std::vector<Arrays>& given) {
 }
 
 Arrays ops_under(const Arrays& results) {
-  return Ops(results).where([](size_t) { return true; });
+  return Ops(results, true).where([](size_t) { return true; });
 }
 
-Arrays ops_between(const Arrays& sources, const Arrays& results) {
-  const Ops ops(results);
+Arrays ops_after(const Arrays& sources, const Arrays& results) {
+  const Ops ops = from_last_matmuls(results);
   std::vector<bool> depends(ops.nodes.size());
   for (const mx::array& source : sources) {
     if (const auto found = ops.places.find(source.id());
@@ -147,7 +156,7 @@ Arrays ops_between(const Arrays& sources, const Arrays& results) {
 }
 
 Arrays last_matmuls(const Arrays& results) {
-  const Ops ops(results);
+  const Ops ops = from_last_matmuls(results);
   std::vector<bool> feeds(ops.nodes.size()), is_chunked(ops.nodes.size());
   for (auto edge = ops.edges.rbegin(); edge != ops.edges.rend(); ++edge) {
     const auto [input, user] = *edge;

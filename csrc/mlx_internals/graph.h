@@ -22,8 +22,9 @@ Arrays nodes_under(Arrays results, const std::vector<Arrays>& given = {});
 // included, once each, and each after its inputs.
 Arrays ops_under(const Arrays& results);
 
-// The same for those that are one of `sources`, or are computed from one.
-Arrays ops_between(const Arrays& sources, const Arrays& results);
+// The same for those that are one of `sources`, or are computed from one. The
+// sources must be among the `last_matmuls`.
+Arrays ops_after(const Arrays& sources, const Arrays& results);
 
 // Lists the pending matmuls under `results` whose own result, while it keeps
 // about its size, reaches no further matmul. Those of a loss that runs in

@@ -10,7 +10,8 @@ from .. import _core
 from .._arguments.call import is_float
 
 # These give 0 for 0.
-_KEEPING_ZERO = {"AsType", "Negative", "StopGradient", "Abs", "Square", "Divide", "Broadcast"}
+_KEEPING_ZERO = {"AsType", "Negative", "StopGradient", "Abs", "Square", "Divide"}
+_KEEPING_ZERO |= {"Broadcast", "Full"}
 _PRODUCTS, _SUMS = {"Multiply", "BitwiseAnd", "LogicalAnd"}, {"Add", "Subtract"}
 _MOST_DEPTH = 16
 
@@ -20,7 +21,7 @@ class Mask:
     """Marks the elements that count. It broadcasts to its array's shape."""
 
     counted: mx.array
-    key: Hashable  # Equal for masks that come from the same arrays.
+    conditions: frozenset[Hashable]  # Names for what all holds in those, to compare masks by.
     # The floats whose zeros it leaves out, though a transform may need their gradients there,
     factors: tuple[mx.array, ...] = ()
     otherwise: "Mask | None" = None  # and what it marks if one does.
@@ -31,7 +32,11 @@ class Mask:
 
     def map(self, change: Callable[[mx.array], mx.array]) -> "Mask":
         otherwise = self.otherwise and self.otherwise.map(change)
-        return Mask(change(self.counted), self.key, self.factors, otherwise)
+        return Mask(change(self.counted), self.conditions, self.factors, otherwise)
+
+
+def named(*words: Hashable) -> frozenset[Hashable]:
+    return frozenset([words])
 
 
 # In these, None stands for a mask that marks everything.
@@ -49,7 +54,11 @@ def _joined(
     join: Callable[[Mask | None, Mask | None], Mask | None],
     op: Callable[[mx.array, mx.array], mx.array],
 ) -> Mask:
-    key = a.key if a.key == b.key else (join, frozenset([a.key, b.key]))
+    key = a.conditions | b.conditions
+    if join is either:
+        key = a.conditions & b.conditions
+        if key not in (a.conditions, b.conditions):
+            key |= {frozenset([a.conditions, b.conditions])}
     factors = a.factors + b.factors
     return Mask(
         op(a.counted, b.counted), key, factors, join(a.certain, b.certain) if factors else None
@@ -78,7 +87,7 @@ class Masks:
             source = _core.inputs_of(source)[0]
         if self._is_of_head(source) or source.size < 2:
             return None
-        mask = Mask(mx.logical_not(mx.stop_gradient(source)), ("not", _core.identity(source)))
+        mask = Mask(mx.logical_not(mx.stop_gradient(source)), named("not", _core.identity(source)))
         return self._if_small(x, mask)
 
     def _if_small(self, x: mx.array, mask: Mask | None) -> Mask | None:
@@ -89,10 +98,10 @@ class Masks:
         op, inputs = _core.op_of(x), _core.inputs_of(x)
         name = op.name if op else ""
         is_exact_cast = name == "AsType" and not is_float(inputs[0]) and x.dtype != mx.bool_
-        is_view = name == "Broadcast" or is_exact_cast or (op and op.is_reshape)
+        is_view = name in ("Broadcast", "Full") or is_exact_cast or (op and op.is_reshape)
         if is_view or self._is_of_head(x) or not 1 < x.size <= self._most_size:
             return self._through(x, depth)
-        own = Mask(mx.stop_gradient(x) != 0, _core.identity(x))
+        own = Mask(mx.stop_gradient(x) != 0, named(_core.identity(x)))
         if not (is_float(x) and _core.is_in_transform()):
             return own
         inner = self._through(x, depth)
@@ -138,7 +147,7 @@ class Masks:
             return None
         counted = mx.stop_gradient(given) >= 0 if "labels" in operands else mx.stop_gradient(given)
         return Mask(
-            counted if x.shape == given.shape else counted[..., None], _core.identity(given)
+            counted if x.shape == given.shape else counted[..., None], named(_core.identity(given))
         )
 
 

@@ -11,13 +11,14 @@ from .._arguments.call import Call, is_differentiable
 from .._arguments.hints import Hints
 from .._chunked.driver import Driver
 from .._chunked.selection import Selection
-from .._lazy.nodes import Matmul, Node, PerToken, dtype_of
+from .._lazy.nodes import Matmul, Node, dtype_of
 from .._lazy.obstacles import NoHead
 from .._lazy.rewrite import simplify
 from .._lazy.rows import Rows
 from .kernels import use_kernels
 from .masks import either
-from .pieces import Piece, align, in_passes, pieces_of, shielded
+from .pieces import Piece, align, in_passes, pieces_of
+from .shield import Shield
 from .terms import Finder, NeedsWhole, Term
 
 # About the largest gradient of a logit that a formula has under a cotangent of 1.
@@ -34,7 +35,7 @@ def run_in_chunks(
     left = {_core.identity(x): x for x in heads}
     whole: dict[NoHead, list[mx.array]] = {}
     while left:
-        after = _core.ops_between(list(left.values()), results)
+        after = _core.ops_after(list(left.values()), results)
         keys = set(map(_core.identity, after))
         # A head that needs another one's results gets a later turn.
         first = [
@@ -84,7 +85,7 @@ def _drive(call: Call, group: list[Piece], hints: Hints) -> list[mx.array]:
     # A broken promise shows as NaN, which only floats can hold.
     has_floats = any(mx.issubdtype(dtype_of(root), mx.inexact) for root in roots)
     bound = hints.max_counted if has_floats else None
-    counted = mask and mx.stop_gradient(mask.counted)
+    counted = mx.stop_gradient(mask.counted) if mask else None
     selection, fewer = Selection.of(tokens, counted, bound), None
     if mask and mask.factors:
         certain = mx.stop_gradient(mask.otherwise.counted) if mask.otherwise else None
@@ -103,13 +104,15 @@ def _drive(call: Call, group: list[Piece], hints: Hints) -> list[mx.array]:
 def _roots(group: list[Piece]) -> list[Node]:
     """Returns each piece's root, shielded from the rows that only the others need."""
     masks = [piece.mask and piece.mask.certain for piece in group]
-    if len({mask and mask.key for mask in masks}) == 1:
-        return [piece.root for piece in group]
-    shields = {mask.key: (PerToken(mask.counted[:, None]), {}) for mask in masks if mask}  # type: ignore[var-annotated]
-    pairs = zip(group, masks, strict=True)
-    return [
-        shielded(piece.root, *shields[mask.key]) if mask else piece.root for piece, mask in pairs
-    ]
+    shields: dict[object, Shield] = {}
+    roots = []
+    for piece, mask in zip(group, masks, strict=True):
+        if not mask or all(other and other.conditions >= mask.conditions for other in masks):
+            roots.append(piece.root)
+        else:
+            shield = shields.setdefault(mask.conditions, Shield(mask.counted))
+            roots.append(shield.over(piece.root))
+    return roots
 
 
 def _logits_bytes(group: list[Piece]) -> int:

@@ -6,10 +6,10 @@ import mlx.core as mx
 import numpy as np
 
 from .. import _core
-from .._lazy.nodes import Columns, Matmul, Node, PerToken, RowOp, Shared, dtype_of, walk, width_of
+from .._lazy.nodes import Matmul, Node, PerToken, walk, width_of
 from .._lazy.operands import Operands
 from .._lazy.rows import Rows
-from .masks import Mask, both
+from .masks import Mask, both, named
 from .terms import Term
 
 
@@ -37,8 +37,8 @@ def pieces_of(term: Term) -> list[Piece]:
     for rows, root in term.parts:
         own = mask and mask.map(rows.take)
         if own and len(term.parts) > 1:
-            otherwise = own.otherwise and replace(own.otherwise, key=object())
-            own = replace(own, key=object(), otherwise=otherwise)
+            otherwise = own.otherwise and replace(own.otherwise, conditions=named(object()))
+            own = replace(own, conditions=named(object()), otherwise=otherwise)
         pieces.append(Piece(term, rows, root, own, Rows.of(np.arange(len(rows))), len(rows)))
     return pieces
 
@@ -76,7 +76,7 @@ def _spread(made: Operands, piece: Piece, rows: np.ndarray, union: np.ndarray) -
         is_like_hidden = x.rows.key == key and x.source.size > union[-1] * width_of(x)
         return made.rows_of(x, everything if is_like_hidden else back.through(x.rows))
 
-    present = None if len(rows) == len(union) else Mask(mx.array(places >= 0), key)
+    present = None if len(rows) == len(union) else Mask(mx.array(places) >= 0, named(key))
     piece.mask = both(piece.mask and piece.mask.map(back.take), present)
     piece.root, piece.slots, piece.count = (
         made.rebuild(piece.root, spread),
@@ -95,35 +95,3 @@ def in_passes(pieces: list[Piece]) -> list[list[Piece]]:
         members = [member for _, others in joined for member in others]
         groups.append((ties.union(*(own for own, _ in joined)), [*members, piece]))
     return [members for _, members in groups]
-
-
-def shielded(root: Node, counted: PerToken, gated: dict[Node, Node]) -> Node:
-    """Returns `root`, with zeros and no gradient in the rows that only other pieces need.
-
-    Those rows may give NaN here. `gated` keeps the nodes that are made for this mask.
-    """
-    if not mx.issubdtype(dtype := dtype_of(root), mx.inexact):
-        return root
-
-    def is_inside(node: Node) -> bool:
-        is_operand = isinstance(node, Columns) or all(isinstance(x, Shared) for x in node.inputs)
-        return isinstance(node, RowOp) and not is_operand
-
-    for node in (node for node in walk([root], is_inside) if node not in gated):
-        is_constant = isinstance(node, Shared) or any(
-            getattr(x, "number", None) is not None for x in node.inputs
-        )
-        if is_inside(node):
-            gated[node] = replace(node, inputs=tuple(gated[x] for x in node.inputs))
-        elif is_constant or not mx.issubdtype(dtype_of(node), mx.inexact):
-            gated[node] = node
-        else:
-            gated[node] = RowOp(
-                "Gate", _gate, width_of(node), dtype_of(node), inputs=(node, counted)
-            )
-    inputs = counted, gated[root]
-    return RowOp("Select", lambda c, x: mx.where(c, x, 0), width_of(root), dtype, inputs=inputs)
-
-
-def _gate(x: mx.array, is_open: mx.array) -> mx.array:
-    return _core.gate(x, is_open, mx.default_stream(mx.default_device()))

@@ -11,7 +11,7 @@ from .._lazy.obstacles import NoHead, in_the_way
 from .._lazy.reader import Part, Reader
 from .._lazy.row_ops import REDUCTIONS
 from .._lazy.rows import count_rows, slices_of
-from .masks import Mask, Masks, both, either
+from .masks import Mask, Masks, both, either, named
 
 # Maps an array to a later one, as the function does.
 Step = Callable[[mx.array], mx.array]
@@ -50,7 +50,8 @@ class Finder:
         self._after = {_core.identity(x) for x in after}
         # For each array that is like logits, the heads whose size it has kept.
         self._wide: dict[int, set[int]] = {key: {key} for key in map(_core.identity, heads)}
-        most_size = max(max(x.size // _NARROWING, count_rows(x)) for x in heads)
+        self._most_rows = max(map(count_rows, heads))
+        most_size = max(self._most_rows, *(x.size // _NARROWING for x in heads))
         for x in after:
             for source in filter(self._is_wide, _core.inputs_of(x)):
                 if _NARROWING * x.size > source.size and x.size > count_rows(source):
@@ -91,21 +92,22 @@ class Finder:
         return _core.identity(x) in self._wide
 
     def _heads_under(self, x: mx.array) -> set[int]:
-        under = set(map(_core.identity, _core.ops_between(self._heads, [x])))
+        under = set(map(_core.identity, _core.ops_after(self._heads, [x])))
         return under.intersection(map(_core.identity, self._heads))
 
     def _obstacle(self, top: mx.array) -> NeedsWhole:
         """Finds the first op up to `top` that takes logits, and cannot be read."""
-        for x in _core.ops_between(self._heads, [top]):
+        for x in _core.ops_after(self._heads, [top]):
             wide = [self._wide.get(_core.identity(a), set()) for a in _core.inputs_of(x)]
             if any(wide) and not self._parts(x):
                 break
         return NeedsWhole(in_the_way(x), set().union(*wide))
 
     def _parts(self, x: mx.array) -> list[Part] | None:
-        for is_flat in (False, True) if x.ndim else (True,):
+        # Taken for flat, several numbers of each token would repeat its row of the matmul.
+        for is_flat in (True, False) if x.size <= self._most_rows else (False, True):
             with suppress(NoHead):
-                return self.reader.read_parts(x, is_flat)
+                return self.reader.read_parts(x, is_flat or not x.ndim)
         return None
 
     def _read(self, use: mx.array) -> mx.array | None:
@@ -182,13 +184,13 @@ def _moved_back(
     if op.name == "Gather":
         return None
     counted = mx.broadcast_to(mask.counted if mask else mx.array(True), x.shape)
-    key, settings = mask and mask.key, op.settings()
+    key, settings = mask.conditions if mask else named(), op.settings()
     if op.name == "Transpose":
         back = sorted(range(x.ndim), key=settings["axes"].__getitem__)
         return mask and Mask(counted.transpose(back), key)
     whole = mx.zeros(inputs[0].shape, mx.bool_)
     whole[tuple(slices_of(x.shape, **settings))] = counted
-    return Mask(whole, (key, x.shape, repr(settings)))
+    return Mask(whole, named(key, x.shape, repr(settings)))
 
 
 def _name(x: mx.array) -> str:

@@ -16,7 +16,8 @@ from .._lazy import matmuls
 from .._proof import parts
 from .passes import run_in_chunks
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 LEAST_BYTES = 32 << 20
 # Smaller matmuls with this many classes count together, as the steps of a decoder or codebooks do.

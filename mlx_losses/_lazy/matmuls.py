@@ -38,7 +38,7 @@ def _without_hidden(made: Operands, x: mx.array, op: _core.Op, rows: Rows) -> Ma
     matmul = Matmul(x.shape[-1], x.dtype, inputs=(Node(),))
     if op.name in ("Matmul", "AddMM"):
         matrix = _matrix(made, weight) if weight.ndim == 2 else _of_batch(made, x, weight, rows)
-        return matrix and replace(matmul, inputs=(Node(), matrix))
+        return None if matrix is None else replace(matmul, inputs=(Node(), matrix))
     # The scale of all the hidden states would differ from chunk to chunk in the backward pass.
     has_global_scales = op.name == "QQMatmul" and len(others) > 1
     if weight.ndim != 2 or has_global_scales:
@@ -74,7 +74,7 @@ def _of_batch(made: Operands, x: mx.array, weights: mx.array, rows: Rows) -> Sha
     def split() -> list[mx.array]:
         # The gradient of a split is one array, where each slice's would be as large as all.
         matrices = weights.swapaxes(-1, -2).reshape(count * x.shape[-1], weights.shape[-2])
-        return mx.split(matrices, count)
+        return list(mx.split(matrices, count))
 
     return made.shared(made.once("split", split, weights)[number])
 

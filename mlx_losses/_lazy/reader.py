@@ -338,7 +338,7 @@ class Reader:
         entries[rows] = np.arange(len(rows))
         own = asked.rows.through(Rows.of(np.maximum(entries, 0)))
         operands = [
-            self.made.per_token(mx.array(entries >= 0), 1, asked.rows),
+            self.made.per_token(mx.array(entries) >= 0, 1, asked.rows),
             self.made.per_token(classes, 1, own),
             self.made.per_token(values, 1, own),
         ]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import mlx.core as mx
 from platformdirs import user_cache_path
 
-from .. import __version__, _core
+from .. import __version__, _build, _core
 from .parts import Part, find_device
 
 
@@ -51,5 +51,5 @@ def _fingerprint(device: str) -> str:
     """Digests all that a verdict depends on. A Mac's GPU compiler comes with its system."""
     facts, system = mx.device_info(find_device(device)), os.uname()
     hardware = facts.get("device_name"), facts.get("architecture"), _core.instruction_sets()
-    text = repr((__version__, mx.__version__, system.release, system.machine, hardware))
+    text = repr((__version__, _build.MLX_VERSION, system.release, system.machine, hardware))
     return hashlib.sha256(text.encode() + Path(_core.__file__).read_bytes()).hexdigest()[:16]

@@ -10,7 +10,7 @@ import pytest
 
 from mlx_losses import _settings
 from mlx_losses._commands import bench, machine, measure
-from mlx_losses._commands.bench import cases, distillation, floor, linear, logits, peers
+from mlx_losses._commands.bench import cases, distillation, floor, functions, linear, logits, peers
 
 from support import ROOT
 from support.arrays import labels, normal
@@ -35,6 +35,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(linear, "CASES", small)
     small = [dataclasses.replace(case, shape=(32, 4000)) for case in distillation.CASES]
     monkeypatch.setattr(distillation, "CASES", small)
+    small = [dataclasses.replace(case, shape=(32, 400)) for case in functions.CASES]
+    monkeypatch.setattr(functions, "CASES", small)
     monkeypatch.setattr(measure, "_ENOUGH_SECONDS", 0)
     monkeypatch.setattr(mx, "set_cache_limit", lambda _: None)
     monkeypatch.setattr(mx, "compile", lambda function: function)
@@ -68,6 +70,7 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
     assert [figures["loss"] for figures in report["linear"]] == [c.name for c in linear.CASES]
     assert len(report["linear"][0]["ms"]) >= 4
     assert [len(figures["ms"]) for figures in report["distillation"]] == [3, 3, 3, 3, 0, 3]
+    assert [len(figures["ms"]) for figures in report["functions"]] == [2] * 5
     assert "chunks under mx.checkpoint" in (tmp_path / "memory.svg").read_text()
 
 

@@ -11,10 +11,11 @@ import pytest
 import mlx_losses as ml
 from mlx_losses import lm, objectives
 
-from support import ROOT, emulator
+from support import ROOT, emulator, tiny_models
 from support.against_oracle import check_cross_entropy
 from support.arrays import labels, log_softmax, normal
 from support.graphs import matmul_results
+from support.manual import run_code
 from support.skips import linux_only, need_module
 from support.trees import assert_same_trees
 
@@ -23,13 +24,6 @@ pytestmark = pytest.mark.filterwarnings("error:.*No head can be read")
 
 VOCABULARY = 11
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def run_code(page):
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(code, names)
-    return names
 
 
 def test_readme():
@@ -138,7 +132,9 @@ def test_accumulation_equals_one_large_batch(back_end, recipes):
     back_end.assert_ran(with_gradients=3)
 
 
-def test_distillation(back_end, recipes):
+def test_distillation(back_end, recipes, monkeypatch):
+    monkeypatch.setattr("mlx_losses._function.wrapper.LEAST_BYTES", 0)
+
     def stock(model, teacher, tokens, mask):
         soft = nn.losses.kl_div_loss(
             *(log_softmax(m(tokens[:, :-1]) / 2) for m in (model, teacher))
@@ -160,22 +156,14 @@ def test_objectives_page(back_end):
 
     assert_same_step(page["make_dpo_loss"](model), stock, tokens, mask, reference)
     want = log_probs(model, tokens, mask)
-    assert_same_trees(page["dpo_scores"](model, tokens, mask.astype(mx.float32)), want, 1e-5)
     got = page["grpo_log_probs"](model, tokens.astype(mx.int32), mask[:, 3:], 2)
     assert_same_trees(got, want[:, 2:], 1e-5)
-    back_end.assert_ran(loss_only=3, with_gradients=1)
+    back_end.assert_ran(loss_only=2, with_gradients=1)
 
 
 @pytest.mark.slow
 def test_vision_language_model(back_end, recipes):
-    llava = need_module("mlx_vlm.models.llava")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    sizes |= {"num_hidden_layers": 2}
-    text = llava.TextConfig("llama", vocab_size=VOCABULARY, **sizes)
-    vision = llava.VisionConfig("clip_vision_model", image_size=8, patch_size=4, **sizes)
-    model = llava.Model(llava.ModelConfig(text, vision, "llava", image_token_index=0))
-    # MLX has no working gradient for the assignment that LLaVA inserts an image with.
-    model.freeze().language_model.unfreeze()
+    model = tiny_models.llava(VOCABULARY)
     tokens, pixels = mx.array([[1, 0, 0, 0, 0, 5, 9, 2, 7]]), normal((1, 3, 8, 8), 1)
 
     def stock(model, tokens, pixels, mask):

@@ -9,6 +9,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+from support.skips import need_module
+
 VOCABULARY = 96
 COMMON = {
     "vocab_size": VOCABULARY,
@@ -88,6 +90,19 @@ def build(name, **changes):
     module = importlib.import_module(f"mlx_lm.models.{name}")
     model = module.Model(module.ModelArgs.from_dict(config(name, **changes)))
     mx.eval(model.parameters())
+    return model
+
+
+def llava(vocabulary):
+    """Makes one of mlx-vlm's, in which token 0 stands for a quarter of an 8 x 8 image."""
+    module = need_module("mlx_vlm.models.llava")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 2}
+    text = module.TextConfig("llama", vocab_size=vocabulary, **sizes)
+    vision = module.VisionConfig("clip_vision_model", image_size=8, patch_size=4, **sizes)
+    model = module.Model(module.ModelConfig(text, vision, "llava", image_token_index=0))
+    # MLX has no working gradient for the assignment that LLaVA inserts an image with.
+    model.freeze().language_model.unfreeze()
     return model
 
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from ..._files.writing import replace_file
 from .. import machine
-from . import cases, distillation, linear, logits, report
+from . import cases, distillation, functions, linear, logits, report
 
 # Takes most cases to 2 GB of logits, where a fast GPU's launch time no longer shows.
 _LARGE = 16
@@ -28,9 +28,10 @@ def main(json_path: Path | None, only: Sequence[str] = ("",), large: bool = Fals
     on_logits = [case for case in enlarged if is_picked(case.name, case.shape)]
     on_hidden = [case for case in all_linear if is_picked(case.name, case.shape)]
     of_two = [case for case in distillation.CASES if is_picked(case.name, case.shape)]
-    if not (on_logits or on_hidden or of_two):
+    unchanged = [case for case in functions.CASES if is_picked(case.name, case.shape)]
+    if not (on_logits or on_hidden or of_two or unchanged):
         names = [c.name for c in cases.CASES] + [c.name for c in all_linear]
-        names += [c.name for c in distillation.CASES]
+        names += [c.name for c in (*distillation.CASES, *functions.CASES)]
         listed = "; ".join(dict.fromkeys(names))
         wanted = " or ".join(map(repr, only))
         raise SystemExit(f"[bench] No case has {wanted} in its name or shape. The names: {listed}.")
@@ -46,6 +47,9 @@ def main(json_path: Path | None, only: Sequence[str] = ("",), large: bool = Fals
         "linear": _run_all(on_hidden, linear.run, report.linear_table, report.linear_legend),
         "distillation": _run_all(
             of_two, distillation.run, report.linear_table, report.distillation_legend
+        ),
+        "functions": _run_all(
+            unchanged, distillation.run, report.linear_table, report.distillation_legend
         ),
     }
     report.summary(facts, content["results"], content["linear"])

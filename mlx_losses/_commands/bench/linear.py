@@ -10,7 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from ... import Head, cross_entropy, kl_div, lazy, linear_cross_entropy, linear_kl_div
+from ... import Head, chunked, cross_entropy, kl_div, lazy, linear_cross_entropy, linear_kl_div
 from ..._arguments.call import type_name
 from ..._chunked import limits
 from ..._memory import held_bytes
@@ -19,10 +19,11 @@ from . import peers
 from .cases import log_softmax
 
 OURS, LAZY, WHOLE = "mlx_losses", "mlx_losses.lazy", "whole logits, fused loss"
+CHUNKED = "mlx_losses.chunked, of stock MLX"
 # Of a masked case, and of DPO.
 BOUNDED, PLAIN = "mlx_losses, compiled with a bound", "mlx_losses, plain loss"
 _SEQUENCES = 4
-_SCALE = 16
+_SCALE = 8
 _CHECKPOINTED_TOKENS = 512
 
 
@@ -48,6 +49,7 @@ class Case:
 
 
 _SMALL_MODEL, _LARGE_MODEL = (576, 49152), (2304, 256000)
+_QWEN = ("Qwen3 0.6B", 1024, 2048), ("Qwen3 0.6B", 1024, 8192), ("Qwen3 8B", 4096, 2048)
 
 CASES = [
     Case("frozen", (2048, *_SMALL_MODEL)),
@@ -65,8 +67,7 @@ CASES = [
     ),
     *(
         Case(head, (tokens // _SCALE, width // _SCALE, 151936 // _SCALE), mx.bfloat16, model=model)
-        for model, width in [("Qwen3 0.6B", 1024), ("Qwen3 8B", 4096)]
-        for tokens in (2048, 8192)
+        for model, width, tokens in _QWEN
         for head in ("frozen", "trained")
     ),
 ]
@@ -153,6 +154,8 @@ def _ways(case: Case, head: Any, teacher: Any) -> dict[str, Callable[..., mx.arr
     elif case.has_rivals:
         each |= {WHOLE: whole, "stock MLX": stock, "chunks under mx.checkpoint": checkpointed}
     ways = {name: finished(rows) for name, rows in each.items()}
+    if case.is_timed and not case.model:
+        ways[CHUNKED] = chunked(finished(stock))
     if case.job:
         ways[PLAIN] = lambda h, w, t: linear(h, w, mx.maximum(t, 0)).mean()
     return ways
@@ -165,7 +168,7 @@ def random(*shape: int, scale: float, dtype: mx.Dtype) -> mx.array:
 
 def _is_compiled(case: Case, way: str) -> bool:
     """Says whether to compile a step. On a GPU all are, but for those that count their rows."""
-    counts = case.job == "masked" and way in (OURS, LAZY)
+    counts = case.job == "masked" and way in (OURS, LAZY, CHUNKED)
     return way == BOUNDED or (machine.uses_gpu() and not counts)
 
 
@@ -209,7 +212,7 @@ def _run(case: Case) -> Figures:
         return figures
 
     # Those that are close take turns, a few times.
-    close = [name for name in works if name in (OURS, LAZY, BOUNDED, PLAIN, WHOLE)]
+    close = [name for name in works if name in (OURS, LAZY, CHUNKED, BOUNDED, PLAIN, WHOLE)]
     rounds = 5 if case.dtype == mx.float32 else 1
     for names, fewest in [(close, rounds), ([name for name in works if name not in close], 1)]:
         times = measure.median_seconds([works[name] for name in names], fewest, is_warm=True)
