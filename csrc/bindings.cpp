@@ -118,6 +118,7 @@ void bind_chunking(nb::module_& m) {
   m.def("after", after);
   m.def("uninterrupted", uninterrupted);
   m.def("gate", gate);
+  m.def("add_rows", add_rows);
   nb::enum_<ValueState>(m, "ValueState")
       .value("known", ValueState::kKnown)
       .value("not_needed_yet", ValueState::kNotNeededYet)
@@ -194,6 +195,7 @@ void bind_inspection(nb::module_& m) {
   nb::class_<Loss>(m, "Loss")
       .def_ro("name", &Loss::name)
       .def_ro("has_kernel", &Loss::has_kernel)
+      .def_ro("is_lattice", &Loss::is_lattice)
       .def_ro("gradients", &Loss::gradients)
       .def_prop_ro(
           "is_elementwise",

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,7 +14,6 @@ import mlx_losses as ml
 
 BATCH = 128
 TEMPERATURE = 2.0
-CACHE = Path.home() / ".cache" / "mlx-losses" / "mnist"
 
 
 class Classifier(nn.Module):
@@ -53,21 +51,15 @@ def batches(
 def main() -> None:
     parser = make_parser(__doc__, plot="mnist.png")
     add_loss_flag(parser)
-    parser.add_argument(
-        "--data",
-        type=Path,
-        metavar="DIR",
-        help=f"IDX files, gzipped or not (default: download to {CACHE})",
-    )
+    mnist_data.add_flag(parser)
     parser.add_argument("--epochs", type=positive, default=3, help="(default: 3)")
     parser.add_argument("--distill", action="store_true", help="then train a smaller student")
     arguments = parser.parse_args()
     mx.random.seed(arguments.seed)
 
-    if not arguments.data:
-        mnist_data.download(CACHE)
-    images, labels = map(mx.array, mnist_data.load(arguments.data or CACHE, "train"))
-    test_images, test_labels = map(mx.array, mnist_data.load(arguments.data or CACHE, "t10k"))
+    folder = mnist_data.folder(arguments.data)
+    images, labels = map(mx.array, mnist_data.load(folder, "train"))
+    test_images, test_labels = map(mx.array, mnist_data.load(folder, "t10k"))
 
     def fit(
         name: str, model: Classifier, loss: Callable[..., mx.array], targets: mx.array

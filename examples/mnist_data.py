@@ -1,5 +1,6 @@
 """MNIST (LeCun, Cortes and Burges): downloading it, and reading its IDX files."""
 
+import argparse
 import gzip
 import hashlib
 import math
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 
+CACHE = Path.home() / ".cache" / "mlx-losses" / "mnist"
 MIRRORS = [
     "https://ossci-datasets.s3.amazonaws.com/mnist/",
     "https://storage.googleapis.com/cvdf-datasets/mnist/",
@@ -25,6 +27,17 @@ SHA256 = {
     "t10k-images-idx3-ubyte": "0fa7898d509279e482958e8ce81c8e77db3f2f8254e26661ceb7762c4d494ce7",
     "t10k-labels-idx1-ubyte": "ff7bcfd416de33731a308c3f266cc351222c34898ecbeaf847f06e48f7ec33f2",
 }
+
+
+def add_flag(parser: argparse.ArgumentParser) -> None:
+    about = f"IDX files, gzipped or not (default: download to {CACHE})"
+    parser.add_argument("--data", type=Path, metavar="DIR", help=about)
+
+
+def folder(given: Path | None) -> Path:
+    if not given:
+        download(CACHE)
+    return given or CACHE
 
 
 def download(folder: Path) -> None:

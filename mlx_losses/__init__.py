@@ -24,6 +24,8 @@ if _installation.is_needed():
     from ._losses.log_probs import log_probs
     from ._losses.token_stats import TokenStats, token_stats
     from ._losses.top_k import top_k_kl_div
+    from ._sequences.ctc import ctc_loss, forced_align
+    from ._sequences.transducer import rnnt_loss
 
 __all__ = [
     "Comparison",
@@ -34,6 +36,8 @@ __all__ = [
     "chunked",
     "compare",
     "cross_entropy",
+    "ctc_loss",
+    "forced_align",
     "js_div",
     "kl_div",
     "lazy",
@@ -42,6 +46,7 @@ __all__ = [
     "linear_kl_div",
     "linear_token_stats",
     "log_probs",
+    "rnnt_loss",
     "token_stats",
     "top_k_kl_div",
 ]

@@ -20,6 +20,10 @@ constexpr int kLargeTeam = 256;
 // Keeps each dimension's thread count within an int.
 constexpr int64_t kMaxGridWidth = 1 << 16;
 
+constexpr int kGpuPack = 8, kLargestPack = 64;
+// In classes of a softmax.
+constexpr int64_t kWorkPerState = 16, kLongestPart = 1 << 30;
+
 int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
@@ -46,6 +50,25 @@ Params split_rows(int64_t rows, int64_t classes, int columns) {
   return params;
 }
 
+Params
+lattice_rows(int64_t rows, int frames, int states, int width, bool has_cells) {
+  const int64_t classes = int64_t(frames) * (has_cells ? states : 1) * width;
+  Params params = split_rows(rows, 0, 1);
+  params.classes = classes;
+  // The CPU shares out its work by this.
+  params.part_length =
+      std::min(int64_t(frames) * states * kWorkPerState, kLongestPart);
+  params.frames = frames;
+  params.states = states;
+  params.width = width;
+  // As metal/lattices/ uses them.
+  params.steps = frames + (has_cells ? states : 4);
+  params.planes = has_cells ? 4 + width : 5;
+  params.plane_stride =
+      ceil_div(states, kLargestPack) * kLargestPack + 2 * kPlaneMargin;
+  return params;
+}
+
 Grid choose_grid(Params& params, int thread_limit) {
   const int limit = std::min(thread_limit, 1024) / kSimdSize * kSimdSize;
   const int wanted =
@@ -55,6 +78,12 @@ Grid choose_grid(Params& params, int thread_limit) {
   params.teams_per_group = params.team_size <= kSimdSize
       ? std::min(kSmallTeamsThreads, limit) / params.team_size
       : 1;
+  if (params.states > 0) { // A lattice's team needs a barrier of its own.
+    const int packs =
+        std::bit_ceil<unsigned>(ceil_div(params.states, kGpuPack));
+    params.team_size = std::clamp(packs, kSimdSize, limit);
+    params.teams_per_group = 1;
+  }
   const int64_t groups =
       ceil_div(params.rows * params.parts, params.teams_per_group);
   const int height = ceil_div(groups, kMaxGridWidth);

@@ -10,6 +10,11 @@ namespace mlx_losses {
 // element-wise loss is one row that needs no reduction.
 Params split_rows(int64_t rows, int64_t classes, int columns);
 
+// Makes the Params for a lattice, whose rows are sequences of these sizes.
+// `has_cells` says whether each state of a frame has scores of its own.
+Params
+lattice_rows(int64_t rows, int frames, int states, int width, bool has_cells);
+
 struct Grid {
   int width; // In threadgroups.
   int height;

@@ -104,9 +104,11 @@ std::string Variant::cuda_body() {
 std::vector<Variant> all_variants() {
   using Types = std::vector<std::optional<mx::Dtype>>;
   const Types floats{mx::float32, mx::float16, mx::bfloat16}, none(1);
+  const Types only_float32{mx::float32};
   std::vector<Variant> variants;
   for (const Loss& loss : all_losses()) {
-    for (auto input : loss.has_kernel ? floats : Types()) {
+    const Types& inputs = loss.is_lattice ? only_float32 : floats;
+    for (auto input : loss.has_kernel ? inputs : Types()) {
       for (auto target : loss.takes(kTargets) ? floats : none) {
         variants.push_back({loss.name, *input, target, false});
         variants.push_back({loss.name, *input, target, true});

@@ -25,8 +25,9 @@ bool Loss::takes(Buffer operand) const {
 }
 
 const std::vector<Loss>& all_losses() {
-  enum { NO_KERNEL, GENERAL_PATH, BOTH_PATHS, ALL_PATHS };
-#define TABLE_ROW(name, paths, ...) {#name, paths != NO_KERNEL, __VA_ARGS__},
+  enum { NO_KERNEL, GENERAL_PATH, BOTH_PATHS, ALL_PATHS, LATTICE };
+#define TABLE_ROW(name, paths, ...) \
+  {#name, paths != NO_KERNEL, paths == LATTICE, __VA_ARGS__},
   static const std::vector<Loss> losses{FOR_EACH_LOSS(TABLE_ROW)};
 #undef TABLE_ROW
   return losses;

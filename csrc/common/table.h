@@ -29,6 +29,7 @@ constexpr bool is_written(int buffer) {
 struct Loss {
   const char* name;
   bool has_kernel;
+  bool is_lattice;
   std::vector<Buffer> needed;
   std::vector<Buffer> optional;
   int gradients; // How many of kInputs and kTargets can have one.

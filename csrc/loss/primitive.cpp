@@ -73,6 +73,12 @@ Launch FusedLoss::describe(const Arrays& operands, const mx::array& result)
   const mx::array& inputs = operands[kInputs];
   const int64_t rows = columns == kElementwise ? 1 : result.size() / columns;
   Params params = split_rows(rows, inputs.size() / rows, columns);
+  if (const int axes = call_.options.row_axes; call_.loss.is_lattice) {
+    // CTC's list has the two lengths, and then a column for each state.
+    const int states = axes == 3 ? inputs.shape(-2) : entries - 2;
+    params = lattice_rows(
+        rows, inputs.shape(-axes), states, inputs.shape(-1), axes == 3);
+  }
   params.entries = entries;
   set_options(params, call_.options);
   std::optional<mx::Dtype> target_type;
@@ -116,8 +122,10 @@ std::optional<Launch> FusedLoss::prepare(
     launch.bind(
         wanted_[i] == kInputs ? kInputsGrad : kTargetsGrad, outputs[i + 1]);
   }
-  if (params.stages > 1) {
-    const mx::Shape shape{int(params.rows), kMaxPartials, params.parts};
+  if (params.stages > 1 || call_.loss.is_lattice) {
+    const mx::Shape shape = call_.loss.is_lattice
+        ? mx::Shape{int(params.rows), params.steps, params.planes, params.plane_stride}
+        : mx::Shape{int(params.rows), kMaxPartials, params.parts};
     launch.bind(kPartials, mx::array(shape, mx::float32, nullptr, {}));
   }
   return launch;

@@ -4,7 +4,8 @@
 //
 // A formula must hold under differentiation and shapeless compile. So it reads
 // no sizes, and it masks an op's argument rather than its result: the gradient
-// of `where` is a product, which lets NaN through.
+// of `where` is a product, which lets NaN through. Only the lattices read
+// sizes.
 #pragma once
 
 #include "csrc/reference/rows.h"

@@ -43,6 +43,24 @@ class Row {
     next_partial = index * kMaxPartials * p->parts;
   }
 
+  // The grid's last teams may lie past the last row.
+  INLINE bool exists() const thread {
+    return index < params->rows;
+  }
+
+  // Takes the row for a lattice's sequence. See lattices/sequence.h.
+  template <typename Sequence>
+  INLINE Sequence as() const thread {
+    const int64_t planes = index * params->steps * params->planes;
+    return Sequence{
+        params,
+        team,
+        floats(buffers.inputs),
+        floats(buffers.inputs_grad),
+        buffers.top_indices + index * params->entries,
+        buffers.partials + planes * params->plane_stride};
+  }
+
   // Passes and reductions.
 
   // Starts the next pass, which is empty unless it is `needed`.
@@ -393,11 +411,6 @@ class Row {
 
   INLINE bool has_stages() const thread {
     return path.has_split_rows && params->stages > 1;
-  }
-
-  // The grid's last teams may lie past the last row.
-  INLINE bool exists() const thread {
-    return index < params->rows;
   }
 
   // Whether this is the one thread that writes the team's scalars.

@@ -87,6 +87,10 @@ INLINE float shuffle_xor(float x, int distance) {
   return __shfl_xor_sync(0xffffffffu, x, distance);
 }
 
+INLINE void device_barrier() {
+  __syncthreads();
+}
+
 INLINE void barrier() {
   __syncthreads();
 }

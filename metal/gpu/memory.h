@@ -32,6 +32,12 @@ INLINE Pack unpack(Words<loss_float16> words) {
   RETURN_EACH(Pack, float_of_float16_bits(words.at[i / 2] >> i % 2 * 16))
 }
 
+// For a kernel that is only ever compiled for float32.
+template <typename T>
+INLINE device float* floats(device T* pointer) {
+  return reinterpret_cast<device float*>(pointer);
+}
+
 template <typename T>
 INLINE Pack load(device T* from, int index) {
   return unpack(load_words(from, index));

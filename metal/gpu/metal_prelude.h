@@ -74,4 +74,8 @@ INLINE void barrier() {
   metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup);
 }
 
+INLINE void device_barrier() {
+  metal::threadgroup_barrier(metal::mem_flags::mem_device);
+}
+
 } // namespace losses

@@ -27,6 +27,12 @@ struct Team {
   threadgroup float* scratch;
   int round;
 
+  // Lets every thread read what the others have written to device memory. It is
+  // for a team that is a whole threadgroup.
+  INLINE void sync() const thread {
+    device_barrier();
+  }
+
   // Gives every thread a reducer's result. It takes at most one barrier.
   template <typename Reducer>
   INLINE typename Reducer::Result join(Reducer reducer) thread {

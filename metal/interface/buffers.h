@@ -30,7 +30,8 @@ enum Extent {
   kPerElement, // (rows, classes)
   kPerRow, // (rows)
   kPerClass, // (classes)
-  kPerEntry, // (rows, K), for a list of some of the classes.
+  kPerEntry, // (rows, K), for some of the classes, or a lattice's integers.
   kPerResult, // As the table of losses declares.
-  kPerPart, // (rows, kMaxPartials, parts), for a split row's partial results.
+  kPerPart, // (rows, kMaxPartials, parts), for a split row's partial results;
+  // or a lattice's scratch memory.
 };

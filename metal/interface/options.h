@@ -9,7 +9,9 @@
   X(eps,             0)   /* Added to a probability before its logarithm. */   \
   X(has_tail,        1)   /* Whether top-k KL counts the other classes. */     \
   X(beta,            0.5) /* The targets' share of the mixture in JS. */       \
-  X(one_minus_beta,  0.5) /* Rounded by itself, as beta may be close to 1. */
+  X(one_minus_beta,  0.5) /* Rounded by itself, as beta may be close to 1. */\
+  X(best_path,       0)   /* Whether CTC takes only the best alignment. */     \
+  X(durations,       0)   /* Bit n is set if a transducer has duration n. */
 // clang-format on
 
 // What the inputs or the targets hold.

@@ -15,6 +15,15 @@ struct Params {
   int32_t stage;
   int32_t stages;
 
+  // A lattice's sizes. For other losses they are 0.
+  int32_t frames;
+  int32_t states; // One more than there are labels.
+  int32_t width; // Scores for each frame or cell.
+  // Of its scratch memory for one sequence.
+  int32_t steps;
+  int32_t planes;
+  int32_t plane_stride;
+
   // GPU only.
   int32_t team_size;
   int32_t teams_per_group;
@@ -50,4 +59,6 @@ enum Limits {
   kMaxPartials = 16,
   // Threadgroup memory for reductions: two rounds of a Softmax per simdgroup.
   kScratchFloats = 320,
+  // Floats before and after each plane of a lattice's states.
+  kPlaneMargin = 16,
 };

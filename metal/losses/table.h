@@ -7,7 +7,8 @@
 // - What the CPU compiles: BOTH_PATHS where the fast path is worth its build
 //   time, ALL_PATHS where a fast path with a softcap is too, or else
 //   GENERAL_PATH. A GPU has both paths of every kernel. With NO_KERNEL, every
-//   back end runs the reference formula.
+//   back end runs the reference formula. A LATTICE has only the general path
+//   and only float32, and its rows are whole sequences.
 // - The operands that it needs, and those that it may be given, from
 //   interface/buffers.h.
 // - How many operands get gradients: none, the inputs, or the targets too.
@@ -39,6 +40,10 @@
     {kInputs, kTopIndices, kTopLogProbs, kTopOrder}, {kMask}, 1, 1)            \
   X(log_probs, BOTH_PATHS,                                                     \
     {kInputs, kTopIndices, kTopOrder}, {kMask}, 1, kListed)                    \
+  X(ctc, LATTICE,                                                              \
+    {kInputs, kTopIndices}, {},           1, 1)                                \
+  X(transducer, LATTICE,                                                       \
+    {kInputs, kTopIndices}, {},           1, 1)                                \
   X(js_probs, NO_KERNEL,                                                       \
     {kInputs, kTargets}, {kMask},         2, 1)                                \
   X(kl_logits_and_probs_elementwise, NO_KERNEL,                                \
@@ -89,5 +94,8 @@ enum ShardColumn {
 #include "compare.h"
 #include "top_k_kl.h"
 #include "log_probs.h"
+#include "../lattices/sequence.h"
+#include "../lattices/ctc.h"
+#include "../lattices/transducer.h"
 // clang-format on
 #endif

@@ -16,15 +16,15 @@ PAST_EVERY_CLASS = 2**62
 _LARGEST_INT32 = 2**31 - 1
 
 
-def read_targets(call: Call, targets: object) -> mx.array:
+def read_targets(call: Call, targets: object, name: str = "targets") -> mx.array:
     if isinstance(targets, np.ndarray | np.integer | list | tuple | int):
         try:
             values = np.asarray(targets)
             # An empty list has no type of its own.
             targets = mx.array(values if values.size else values.astype(np.int64))
         except (ValueError, TypeError, RuntimeError) as error:
-            raise call.error(f"targets must be a regular array of numbers: {error}") from None
-    return call.array("targets", targets)
+            raise call.error(f"{name} must be a regular array of numbers: {error}") from None
+    return call.array(name, targets)
 
 
 def as_labels(call: Call, targets: mx.array, ignore_index: int | None) -> mx.array:

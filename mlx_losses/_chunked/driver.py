@@ -13,7 +13,19 @@ import mlx.core as mx
 
 from .. import _core
 from .._arguments.call import Call, is_differentiable
-from .._lazy.nodes import Matmul, Node, Operand, PerToken, Shared, passes_gradients, walk
+from .._lazy.nodes import (
+    Lookup,
+    Matmul,
+    Node,
+    Operand,
+    PerToken,
+    RowOp,
+    Shared,
+    dtype_of,
+    passes_gradients,
+    walk,
+    width_of,
+)
 from .._proof import parts
 from . import limits
 from .loss_scale import LossScale
@@ -48,6 +60,11 @@ class Driver:
         self._nodes, self._tail = walk(roots), Tail(row_loss, roots, call.stream)
         self._operands = [node for node in self._nodes if isinstance(node, Operand)]
         matmuls = [node for node in self._nodes if isinstance(node, Matmul)]
+        self._lookups = [node for node in self._nodes if isinstance(node, Lookup)]
+        hiddens = (matmul.hidden for matmul in matmuls if isinstance(matmul.hidden, RowOp))
+        self._stems: dict[Node, Tail] = {
+            x: Tail(lambda rows: [rows], [x], call.stream) for x in hiddens
+        }
         logits_bytes = max(logits_bytes, *map(_row_bytes, matmuls or self._nodes))
         sizes = selection.tokens, logits_bytes, selection.size, chunk_size
         self._job = Job(matmuls, *sizes, limits.of(call.stream.device))
@@ -61,7 +78,7 @@ class Driver:
         is_whole = self._call.use_reference or self._selection.size == 0
         self._selection = replace(self._selection, is_portable=is_whole)
         # Matmuls and kernels make no NaN of a filler, so a head without other ops needs no gates.
-        gate = self._selection.gate if self._tail.has_row_ops else lambda x: x
+        gate = self._selection.gate if self._tail.has_row_ops or self._stems else lambda x: x
         arrays = [*(gate(operand.array) for operand in self._operands), *self._selection.arrays]
         skipping = copy(self)
         if fewer:
@@ -166,15 +183,22 @@ class Driver:
             return results, [mx.zeros_like(arrays[i]) if x is None else x for x, i in pairs]
 
     def _row_bytes(self, cotangents: Cotangents, needing_grad: set[Node]) -> int:
-        before_tail = set(self._nodes).difference(self._tail.inputs)
-        return self._tail.row_bytes(cotangents, needing_grad) + sum(map(_row_bytes, before_tail))
+        total = self._tail.row_bytes(cotangents, needing_grad)
+        for hidden, stem in self._stems.items():
+            total += stem.row_bytes({}, set())
+            if hidden in needing_grad:
+                like = mx.zeros((1, width_of(hidden)), dtype_of(hidden))
+                total += stem.row_bytes({0: like}, needing_grad)
+        others = set(self._nodes).difference(self._tail.inputs, self._lookups)
+        return total + sum(map(_row_bytes, others))
 
     def _loss_scale(
         self, plan: Plan, cotangents: Arrays, steepness: mx.array, needing_grad: set[Node]
     ) -> LossScale:
         if not any(m.dtype == mx.float16 and m in needing_grad for m in self._job.matmuls):
             return LossScale()
-        sums_rows = any(isinstance(x, Shared) and x in needing_grad for x in self._tail.inputs)
+        inputs = (x for part in (self._tail, *self._stems.values()) for x in part.inputs)
+        sums_rows = any(isinstance(x, Shared) and x in needing_grad for x in inputs)
         rows = plan.chunks[0].stop
         return LossScale.of(cotangents, steepness, rows if sums_rows else 0)
 
@@ -190,7 +214,9 @@ class Driver:
         ]
         own = arrays[start : start + len(self._selection.arrays)]
         selection = replace(self._selection, arrays=own)
-        return Pass(plan, operands, selection, sequencer, matmuls, self._tail)
+        return Pass(
+            plan, operands, selection, sequencer, self._lookups, self._stems, matmuls, self._tail
+        )
 
     def _dependents(self, operands: list[Operand]) -> set[Node]:
         """Finds the operands, and every node through which a gradient reaches one."""
@@ -203,6 +229,6 @@ class Driver:
 
 def _row_bytes(node: Node) -> int:
     """Returns the size of a row of a matmul's result, or of a per-token operand."""
-    if isinstance(node, Matmul):
+    if isinstance(node, Matmul | Lookup):
         return node.width * node.dtype.size
     return node.array.nbytes // max(len(node.array), 1) if isinstance(node, PerToken) else 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from .._lazy.nodes import Node, PerToken
+from .._lazy.nodes import Lookup, Node, PerToken
 from .loss_scale import LossScale
 from .matmul import MatmulRunner
 from .plan import Plan
@@ -20,6 +20,8 @@ class Pass:
     operands: Values  # Its own copies.
     selection: Selection
     sequencer: Sequencer
+    lookups: list[Lookup]
+    stems: dict[Node, Tail]  # By the hidden states that they give.
     matmuls: list[MatmulRunner]
     tail: Tail
 
@@ -51,10 +53,16 @@ class Pass:
             known = self._head(chunk)
             results, gradients = self.tail.backward(known, chunk, cotangents, needing_grad)
             all_results.append(results if gives_results else [])
+            self._head_backward(known, chunk, gradients, needing_grad)
             for operand in sums.trained:
                 if operand in gradients:
                     sums.add(operand, gradients[operand], scale)
-            self._head_backward(known, gradients, needing_grad)
+            for lookup in self.lookups:
+                if lookup in gradients:
+                    numbers = known[lookup.inputs[1]]
+                    sums.add_to_rows(
+                        lookup.table, numbers, gradients[lookup], scale, self.sequencer
+                    )
             for rows in per_token:
                 by_token[rows] = self._put(by_token.get(rows), scale.down(gradients[rows]), chunk)
 
@@ -77,16 +85,32 @@ class Pass:
         for node, x in self.operands.items():
             if isinstance(node, PerToken):
                 known[node] = self.selection.gather(self.sequencer.after(x), chunk)
+        for lookup in self.lookups:
+            table, numbers = (known[node] for node in lookup.inputs)
+            known[lookup] = self.selection.take(table, numbers[:, 0])
+        for hidden, stem in self.stems.items():
+            (known[hidden],) = stem.forward(known, chunk)
         for runner in self.matmuls:
             known[runner.matmul] = runner.forward(known[runner.matmul.hidden])
         return known
 
-    def _head_backward(self, known: Values, gradients: Values, needing_grad: set[Node]) -> None:
-        """Adds the gradient of each matmul's hidden states to `gradients`."""
+    def _head_backward(
+        self, known: Values, chunk: slice, gradients: Values, needing_grad: set[Node]
+    ) -> None:
+        """Takes the `gradients` of the matmuls back to the operands and the lookups."""
+
+        def add(node: Node, term: mx.array) -> None:
+            gradients[node] = gradients[node] + term if node in gradients else term
+
         for runner in reversed(self.matmuls):
             if (hidden := runner.matmul.hidden) in needing_grad and runner.matmul in gradients:
-                term = runner.by_hidden(gradients[runner.matmul], known[hidden].dtype)
-                gradients[hidden] = gradients[hidden] + term if hidden in gradients else term
+                add(hidden, runner.by_hidden(gradients[runner.matmul], known[hidden].dtype))
+        for hidden, stem in self.stems.items():
+            if hidden in gradients:
+                rows = slice(0, chunk.stop - chunk.start)
+                _, found = stem.backward(known, rows, {0: gradients[hidden]}, needing_grad)
+                for node, term in found.items():
+                    add(node, term)
 
     def _put(self, so_far: mx.array | None, rows: mx.array, chunk: slice) -> mx.array:
         """Writes a chunk's rows of a per-token gradient in place, which needs no second copy."""

@@ -149,7 +149,9 @@ def _plan_sums(
     The error of a sum in half precision grows with its terms. So either they are few groups, whose
     logits' gradients wait in memory, or the sum is in float32: whichever takes less.
     """
-    half = frozenset(x for x in needs.trained if x.array.itemsize < 4 and len(sizes) > 2)
+    half = frozenset(x for x in needs.trained if x.array.itemsize < 4)
+    if len(sizes) <= 2:  # A matmul has summed in float32 already.
+        half -= {operand for matmul in job.matmuls for operand in matmul.operands}
     summing = [matmul for matmul in job.matmuls if _matrices(matmul, needs)]
     if not summing:
         return 1, half, 0

@@ -54,8 +54,8 @@ class Selection:
             return x[slots]
         _, order, _, *in_use = self.arrays
         if not in_use:
-            return self._take(x, order[slots])
-        rows = self._take(x, mx.where(in_use[0][slots], order[slots], order[:1]))
+            return self.take(x, order[slots])
+        rows = self.take(x, mx.where(in_use[0][slots], order[slots], order[:1]))
         # Where no token counts, there is none to repeat. As a label or an index, -1 is harmless.
         filler = -1 if mx.issubdtype(x.dtype, mx.signedinteger) else is_float(x)
         # Not a scalar: with one, MLX 0.32.2 maps the gradient of this gather wrongly under vmap.
@@ -102,7 +102,7 @@ class Selection:
             return x if len(x) == self.size else x[: self.size]
         counted, _, slots, *_ = self.arrays
         counted = counted.reshape(-1, *[1] * (x.ndim - 1))
-        return mx.where(counted, self._take(x, slots), mx.array(0, x.dtype))
+        return mx.where(counted, self.take(x, slots), mx.array(0, x.dtype))
 
     def gate(self, x: mx.array) -> mx.array:
         """Returns `x`, but where no token counts, every derivative through it is 0.
@@ -117,5 +117,5 @@ class Selection:
         both = mx.stack([mx.stop_gradient(x), x])
         return take_rows(both, mx.stop_gradient(any_counts[None].astype(mx.int32))).squeeze(0)
 
-    def _take(self, x: mx.array, indices: mx.array) -> mx.array:
+    def take(self, x: mx.array, indices: mx.array) -> mx.array:
         return take_rows(x, indices) if self.is_portable else x[indices]

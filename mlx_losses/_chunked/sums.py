@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from .. import _core
 from .._lazy.nodes import Shared
 from .loss_scale import LossScale
 from .sequencer import Sequencer
@@ -42,6 +43,22 @@ class Sums:
         if operand not in self.totals:
             self.totals[operand] = sequencer.zeros(operand.array.shape, dtype)
         self.totals[operand] = self.totals[operand].at[tile].add(scale.down(gradient, dtype))
+
+    def add_to_rows(
+        self,
+        operand: Shared,
+        numbers: mx.array,
+        gradient: mx.array,
+        scale: LossScale,
+        sequencer: Sequencer,
+    ) -> None:
+        """Adds to some rows of a table in place, which takes no time for its other rows."""
+        dtype = self._type_for(operand)
+        if operand not in self.totals:
+            self.totals[operand] = sequencer.zeros(operand.array.shape, dtype)
+        self.totals[operand] = _core.add_rows(
+            self.totals[operand], numbers, scale.down(gradient, dtype)
+        )
 
     def result(self, operand: Shared) -> mx.array:
         return self.totals[operand].astype(operand.array.dtype)

@@ -1,4 +1,7 @@
-"""What follows a head's matmuls, on a chunk of the tokens: the row-wise ops, and the loss."""
+"""Row-wise ops on a chunk of the tokens, which MLX differentiates.
+
+Those after a head's matmuls are its tail, with the loss. Any before a matmul run in the same way.
+"""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -6,7 +9,17 @@ from typing import TypeAlias
 import mlx.core as mx
 
 from .. import _core
-from .._lazy.nodes import Matmul, Node, Operand, PerToken, RowOp, evaluate, passes_gradients, walk
+from .._lazy.nodes import (
+    Lookup,
+    Matmul,
+    Node,
+    Operand,
+    PerToken,
+    RowOp,
+    evaluate,
+    passes_gradients,
+    walk,
+)
 from . import footprint
 
 Arrays: TypeAlias = list[mx.array]
@@ -68,7 +81,7 @@ class Tail:
 
 def _stand_in(node: Node) -> mx.array:
     """Makes an array like a chunk of this node, for a graph that is only measured."""
-    if isinstance(node, Matmul):
+    if isinstance(node, Matmul | Lookup):
         return mx.ones((footprint.ROWS, node.width), node.dtype)
     assert isinstance(node, Operand)
     shape, dtype = node.array.shape, node.array.dtype

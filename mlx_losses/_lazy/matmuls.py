@@ -10,7 +10,7 @@ from .._arguments.call import is_float
 from .nodes import Matmul, Node, Shared, is_widening
 from .obstacles import MOST_PARTS, Mixed
 from .operands import Operands, repeated
-from .rows import Rows
+from .rows import Rows, count_rows
 
 NAMES = {"Matmul", "AddMM", "QuantizedMatmul", "QQMatmul"}
 
@@ -28,6 +28,23 @@ def read_matmul(made: Operands, x: mx.array, op: _core.Op, rows: Rows) -> Matmul
             inner: Node = made.matmul(first, made.per_token(left, left.shape[-1], rows))
             return made.matmul(matmul, inner)
     return made.matmul(matmul, made.per_token(hidden, hidden.shape[-1], rows))
+
+
+def is_joint(hidden: mx.array, depth: int = 8) -> bool:
+    """Says whether these states are point-wise ops on smaller arrays that tokens share.
+
+    So are those of a transducer's joint, which are about as large as its logits.
+    """
+    op, inputs = _core.op_of(hidden), _core.inputs_of(hidden)
+    if op is None or depth == 0 or not inputs:
+        return False
+    if op.name == "Broadcast":
+        return count_rows(inputs[0]) < count_rows(hidden)
+    if op.is_reshape:
+        return inputs[0].shape[-1:] == hidden.shape[-1:] and is_joint(inputs[0], depth - 1)
+    # A mask, such as dropout's, is small beside them. A compiled op broadcasts by itself.
+    large = [x for x in inputs if is_float(x) and x.size == hidden.size]
+    return is_elementwise(op) and all(is_joint(x, depth - 1) for x in large)
 
 
 def _without_hidden(made: Operands, x: mx.array, op: _core.Op, rows: Rows) -> Matmul | None:

@@ -81,6 +81,18 @@ class Matmul(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class Lookup(Node):
+    """Gives each token its row of a table. Its inputs are the table, and the rows' numbers."""
+
+    width: int
+    dtype: mx.Dtype
+
+    @property
+    def table(self) -> Shared:
+        return cast(Shared, self.inputs[0])
+
+
+@dataclass(frozen=True, eq=False)
 class RowOp(Node):
     """Any other op that treats each row by itself. Its result is broadcast to the chunk's rows."""
 
@@ -128,11 +140,13 @@ def widen(
 def width_of(node: Node) -> int:
     if isinstance(node, Operand):
         return node.array.shape[-1] if node.array.ndim else 1
-    return cast(Matmul | RowOp, node).width
+    return cast(Matmul | Lookup | RowOp, node).width
 
 
 def dtype_of(node: Node) -> mx.Dtype:
-    return node.array.dtype if isinstance(node, Operand) else cast(Matmul | RowOp, node).dtype
+    return (
+        node.array.dtype if isinstance(node, Operand) else cast(Matmul | Lookup | RowOp, node).dtype
+    )
 
 
 def is_op(node: Node, *names: str) -> bool:

@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from .. import _core
-from .nodes import Matmul, Node, PerToken, RowOp, Shared, walk, widen
-from .rows import Rows, Shape, count_rows, numbered, take_rows
+from .nodes import Lookup, Matmul, Node, PerToken, RowOp, Shared, walk, widen
+from .rows import Rows, Shape, as_rows, count_rows, numbered
 
 _Made = TypeVar("_Made")
 
@@ -64,12 +64,9 @@ class Operands:
         if width == 1:
             return widen(self.per_token(x, 1, rows), shape[-1], x.dtype)
         # Each token looks its row up, as repeating the rows would take the memory of the logits.
-        inputs = self.shared(x), self.per_token(mx.arange(count_rows(x)), 1, rows)
-
-        def look_up(table: mx.array, numbers: mx.array) -> mx.array:
-            return take_rows(table.reshape(-1, width), numbers[:, 0])
-
-        return RowOp("Gather", look_up, shape[-1], x.dtype, inputs=inputs)
+        table = self.shared(self.once("table", lambda: as_rows(x), x))
+        numbers = self.per_token(mx.arange(count_rows(x)), 1, rows)
+        return Lookup(width, x.dtype, inputs=(table, numbers))
 
     def rebuild(self, root: Node, change: Callable[[PerToken], Node]) -> Node:
         """Returns the same graph with other per-token operands."""

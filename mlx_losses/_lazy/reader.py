@@ -204,6 +204,13 @@ class Reader:
         if (matmul := matmuls.read_matmul(self.made, x, op, asked.rows)) is None:
             return None
         self.matmuls.append(x)
+        if matmuls.is_joint(inputs[0]):
+            before = Reader(inputs[0].shape[-1], [], explores=False)
+            before.made = self.made
+            hidden = self.made.once(
+                asked.rows.key, lambda: before._read(inputs[0], asked.rows, False, 0), inputs[0]
+            )
+            matmul = self.made.matmul(matmul, hidden)
         if op.name != "AddMM":
             return matmul
         nodes, (alpha, beta) = [matmul, self._input(asked, inputs[2])], op.settings().values()

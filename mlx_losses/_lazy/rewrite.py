@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from .._arguments.scaling import Scaling
 from .columns import narrow
-from .nodes import Matmul, Node, Operand, RowOp, Shared, is_stop, is_widening, walk
+from .nodes import Lookup, Matmul, Node, Operand, RowOp, Shared, is_stop, is_widening, walk
 
 
 def simplify(roots: list[Node]) -> list[Node]:
@@ -30,7 +30,7 @@ def _lower_stops(roots: list[Node]) -> list[Node]:
             kept[node] = stopped[node] = stopped[node.inputs[0]]
         elif isinstance(node, Operand):
             kept[node], stopped[node] = node, replace(node, array=mx.stop_gradient(node.array))
-        elif isinstance(node, Matmul | RowOp) and node in live:
+        elif isinstance(node, Matmul | Lookup | RowOp) and node in live:
             kept[node] = own = replace(node, inputs=tuple(kept[x] for x in node.inputs))
             stopped[node] = RowOp(
                 "StopGradient", mx.stop_gradient, node.width, node.dtype, None, True, inputs=(own,)

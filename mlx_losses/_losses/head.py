@@ -87,7 +87,8 @@ def project(
     rows = hidden.reshape(math.prod(hidden.shape[:-1]), width)
     if counted is not None and not is_matrix(head):
         # What comes before the module's last matmul sees every row, and may have parameters.
-        rows = mx.where(mx.stop_gradient(counted.reshape(-1, 1) | mx.isfinite(rows)), rows, 1)
+        is_kept = mx.logical_or(counted.reshape(-1, 1), mx.isfinite(rows))
+        rows = mx.where(mx.stop_gradient(is_kept), rows, 1)
     try:
         logits: Any = rows @ given.T if is_array else getattr(given, "as_linear", given)(rows)
     except (ValueError, TypeError, IndexError) as error:

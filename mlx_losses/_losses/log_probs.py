@@ -1,5 +1,7 @@
 """The log-probabilities of some classes in each row."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
 from .. import _core
@@ -8,7 +10,9 @@ from .._arguments.call import Call, StreamOrDevice
 from .._arguments.labels import mask_as_labels, read_class_lists
 from .._arguments.scaling import Scaling
 from .._chunked.rows import map_rows
-from .._lazy.logits import LazyLogits, fuse_scaling, read_logits
+from .._lazy.logits import LazyLogits, Logits, fuse_scaling, read_logits
+
+_UNSCALED = Scaling()
 
 
 def log_probs(
@@ -40,19 +44,45 @@ def log_probs(
         An array in the shape of `classes`, in float32, or in float64 for float64 logits.
     """
     call = Call("log_probs", stream)
-    s, scores = call.stream, read_logits(call, "logits", logits)
+    scores = read_logits(call, "logits", logits)
     listed = read_class_lists(call, "classes", classes, scores.shape)
     counted = options.mask(call, mask, scores.shape[:-1])
-    labels = None if counted is None else mask_as_labels(call, counted)
-    scores, scaling = fuse_scaling(scores, Scaling.read(call, logit_scale, softcap))
-    chosen = _core.Options(inputs_scaling=scaling)
+    return log_probs_of(call, scores, listed, counted, Scaling.read(call, logit_scale, softcap))
 
-    def row_loss(x: mx.array, own: mx.array, labels: mx.array | None = None) -> list[mx.array]:
-        mask = None if labels is None else mx.greater_equal(labels, 0, stream=s)
-        order = mx.argsort(own, -1, stream=s)
-        return [
-            call.apply("log_probs", chosen, inputs=x, top_indices=own, top_order=order, mask=mask)
-        ]
 
-    steepness = scaling.logit_scale * classes.shape[-1]
-    return map_rows(call, row_loss, [scores], labels, per_token=[listed], steepness=steepness)[0]
+def log_probs_of(
+    call: Call,
+    logits: Logits,
+    classes: mx.array,
+    counted: mx.array | None,
+    scaling: Scaling = _UNSCALED,
+    extra: Sequence[int] = (),
+) -> mx.array:
+    """Computes `log_probs` from arguments that have been read. Rows may share their `classes`.
+
+    The last `len(extra)` logits are a softmax of their own. Its log-probabilities follow the
+    others, in the order that `extra` gives.
+    """
+    logits, scaling = fuse_scaling(logits, scaling)
+    chosen, split = _core.Options(inputs_scaling=scaling), logits.shape[-1] - len(extra)
+
+    def kernel(x: mx.array, own: mx.array, order: mx.array, mask: mx.array | None) -> mx.array:
+        own, order = (mx.broadcast_to(a, (*x.shape[:-1], a.shape[-1])) for a in (own, order))
+        return call.apply(
+            "log_probs", chosen, inputs=x, top_indices=own, top_order=order, mask=mask
+        )
+
+    def row_loss(x: mx.array, own: mx.array, order: mx.array, *labels: mx.array) -> list[mx.array]:
+        mask = labels[0] >= 0 if labels else None
+        if not extra:
+            return [kernel(x, own, order, mask)]
+        first, second = mx.split(x, [split], -1)
+        of_extra = kernel(second, mx.array(extra), mx.argsort(mx.array(extra)), mask)
+        return [mx.concatenate([kernel(first, own, order, mask), of_extra], -1)]
+
+    with mx.stream(call.stream):
+        shape = (*logits.shape[:-1], classes.shape[-1])
+        lists = [mx.broadcast_to(x, shape) for x in (classes, mx.argsort(classes, -1))]
+        labels = None if counted is None else mask_as_labels(call, counted)
+        steepness = scaling.logit_scale * classes.shape[-1]
+        return map_rows(call, row_loss, [logits], labels, per_token=lists, steepness=steepness)[0]

@@ -44,11 +44,11 @@ def test_variants(sanitizer, thread_limit):
             assert check.check_case(case, repeats=1).passed, str(case)
             loss_only, with_gradients, in_place = _core.take_kernel_counts()
             has_gradients = check.LOSSES[case.variant.kernel].gradients > 0
-            assert (loss_only, with_gradients) == ((1, 2) if has_gradients else (3, 0))
+            assert (loss_only, with_gradients) == ((3, 2) if has_gradients else (3, 0))
             assert (in_place > 0) == has_gradients
 
 
-@pytest.mark.parametrize("kernel", check.LOSSES)
+@pytest.mark.parametrize("kernel", [k for k, loss in check.LOSSES.items() if not loss.is_lattice])
 @pytest.mark.parametrize("sanitizer", ["address and undefined", "thread"])
 def test_split_rows(sanitizer, kernel):
     *_, case = check.cases(

@@ -10,10 +10,20 @@ import pytest
 
 from mlx_losses import _settings
 from mlx_losses._commands import bench, machine, measure
-from mlx_losses._commands.bench import cases, distillation, floor, functions, linear, logits, peers
+from mlx_losses._commands.bench import (
+    cases,
+    distillation,
+    floor,
+    functions,
+    linear,
+    logits,
+    peers,
+    sequences,
+)
 
 from support import ROOT
 from support.arrays import labels, normal
+from support.audio import torchaudio
 from support.back_ends import HAS_GPU, on_the_cpu
 from support.processes import run
 from support.skips import need_module
@@ -37,6 +47,11 @@ def quick(monkeypatch):
     monkeypatch.setattr(distillation, "CASES", small)
     small = [dataclasses.replace(case, shape=(32, 400)) for case in functions.CASES]
     monkeypatch.setattr(functions, "CASES", small)
+    small = [
+        dataclasses.replace(c, shape=(2, 9, *(4, 7)[c.is_ctc :]), labels=3) for c in sequences.CASES
+    ]
+    monkeypatch.setattr(sequences, "CASES", small)
+    torchaudio()
     monkeypatch.setattr(measure, "_ENOUGH_SECONDS", 0)
     monkeypatch.setattr(mx, "set_cache_limit", lambda _: None)
     monkeypatch.setattr(mx, "compile", lambda function: function)
@@ -71,6 +86,7 @@ def test_bench_reports_each_case_and_the_plots_read_it(quick, tmp_path, capsys):
     assert len(report["linear"][0]["ms"]) >= 4
     assert [len(figures["ms"]) for figures in report["distillation"]] == [3, 3, 3, 3, 0, 3]
     assert [len(figures["ms"]) for figures in report["functions"]] == [2] * 5
+    assert [len(figures["ms"]) for figures in report["sequences"]] == [2, 2, 2, 2, 1]
     assert "chunks under mx.checkpoint" in (tmp_path / "memory.svg").read_text()
 
 

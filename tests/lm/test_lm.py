@@ -199,7 +199,7 @@ def test_a_teachers_nan_at_padding(back_end, has_head, compiled):
     def teacher(junk):
         def finish(m, h):
             logits = m.head(mx.where(COUNTED[..., None], h, junk))
-            return logits if has_head else mx.cumsum(logits, -1)
+            return logits if has_head else mx.checkpoint(mx.sin)(logits)
 
         mx.random.seed(1)
         return Odd(finish)

@@ -51,7 +51,7 @@ def expect(kind, function, arguments, options, phrases):
         ((X, T), {"reduction": None}, ["reduction must be one of", "not None"]),
         ((X, T), {"ignore_index": 1.5}, ["ignore_index must be an integer", "1.5"]),
         ((X, T), {"ignore_index": 2**64}, ["ignore_index", "64 bits"]),
-        ((X, X), {"ignore_index": 0}, ["ignore_index needs class indices", "weights"]),
+        ((X, X), {"ignore_index": 0}, ["ignore_index needs class indices", "mask"]),
         ((X, T), {"stream": "cpu"}, ["stream must be", "'cpu'"]),
         ((X, T), {"class_weights": mx.ones(4)}, ["class_weights", "(5,)", "not (4,)"]),
         ((X, X), {"class_weights": mx.ones((1, 5))}, ["class_weights", "not (1, 5)"]),

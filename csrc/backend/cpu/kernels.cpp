@@ -94,6 +94,7 @@ Kernel FIND_KERNEL(const char* name, const Params& params) {
 #define ON_PATH(path, Row, loss) run_rows<path, Row, loss<Row>>
 #define NO_KERNEL(loss) nullptr
 #define GENERAL_PATH(loss) ON_PATH(kGeneralPath, PrefetchingRow, loss)
+#define LATTICE(loss) GENERAL_PATH(loss)
 #define BOTH_PATHS(loss)                                                  \
   is_whole && !has_softcap(params) ? ON_PATH(kFastPath, StoringRow, loss) \
                                    : GENERAL_PATH(loss)

@@ -268,6 +268,8 @@ struct Team {
   static constexpr int rank = 0;
   static constexpr int size = 1;
 
+  INLINE void sync() const {}
+
   template <typename Reducer>
   INLINE auto join(Reducer reducer) const {
     return reducer.join(SimdLanes{});

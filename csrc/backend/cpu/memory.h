@@ -30,6 +30,11 @@ INLINE Pointer advance(Pointer pointer, int64_t count) {
   return {reinterpret_cast<void*>(moved), pointer.type};
 }
 
+// For a kernel that only ever gets float32.
+INLINE float* floats(Pointer pointer) {
+  return static_cast<float*>(pointer.data);
+}
+
 enum class Intent { read, write };
 
 // In bytes. The processor's own prefetcher stops at the end of each page.

@@ -4,35 +4,42 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import mlx.core as mx
 
 from ..._files.writing import replace_file
 from .. import machine
-from . import cases, distillation, functions, linear, logits, report
+from . import cases, distillation, functions, linear, logits, report, sequences
 
 # Takes most cases to 2 GB of logits, where a fast GPU's launch time no longer shows.
 _LARGE = 16
 
 _Figures = TypeVar("_Figures")
+# Some cases, and how to measure one, show its figures, and explain those.
+_Group: TypeAlias = tuple[
+    Sequence[Any], Callable[[Any], Any], Callable[[Any], None], Callable[[], None]
+]
+_OF_TWO_SIZES = report.linear_table, report.distillation_legend
 
 
 def main(json_path: Path | None, only: Sequence[str] = ("",), large: bool = False) -> int:
     factor, all_linear = (_LARGE, linear.LARGE_CASES) if large else (1, linear.CASES)
 
-    def is_picked(name: str, shape: tuple[int, ...]) -> bool:
-        return any(text in report.title(name, shape) for text in only)
+    def is_picked(case: Any) -> bool:
+        return any(text in report.title(case.name, case.shape) for text in only)
 
     enlarged = [replace(c, shape=(c.shape[0] * factor, c.shape[1])) for c in cases.CASES]
-    on_logits = [case for case in enlarged if is_picked(case.name, case.shape)]
-    on_hidden = [case for case in all_linear if is_picked(case.name, case.shape)]
-    of_two = [case for case in distillation.CASES if is_picked(case.name, case.shape)]
-    unchanged = [case for case in functions.CASES if is_picked(case.name, case.shape)]
-    if not (on_logits or on_hidden or of_two or unchanged):
-        names = [c.name for c in cases.CASES] + [c.name for c in all_linear]
-        names += [c.name for c in (*distillation.CASES, *functions.CASES)]
-        listed = "; ".join(dict.fromkeys(names))
+    groups: dict[str, _Group] = {
+        "results": (enlarged, logits.run, report.logits_table, report.logits_legend),
+        "linear": (all_linear, linear.run, report.linear_table, report.linear_legend),
+        "distillation": (distillation.CASES, distillation.run, *_OF_TWO_SIZES),
+        "functions": (functions.CASES, distillation.run, *_OF_TWO_SIZES),
+        "sequences": (sequences.CASES, sequences.run, report.linear_table, report.sequences_legend),
+    }
+    every = [case for group in groups.values() for case in group[0]]
+    if not any(map(is_picked, every)):
+        listed = "; ".join(dict.fromkeys(case.name for case in every))
         wanted = " or ".join(map(repr, only))
         raise SystemExit(f"[bench] No case has {wanted} in its name or shape. The names: {listed}.")
     # With MLX's small default cache on the CPU, we would be timing page faults.
@@ -41,17 +48,9 @@ def main(json_path: Path | None, only: Sequence[str] = ("",), large: bool = Fals
     facts = machine.describe()
     machine.show(facts)
 
-    content: dict[str, Any] = {
-        "machine": facts,
-        "results": _run_all(on_logits, logits.run, report.logits_table, report.logits_legend),
-        "linear": _run_all(on_hidden, linear.run, report.linear_table, report.linear_legend),
-        "distillation": _run_all(
-            of_two, distillation.run, report.linear_table, report.distillation_legend
-        ),
-        "functions": _run_all(
-            unchanged, distillation.run, report.linear_table, report.distillation_legend
-        ),
-    }
+    content: dict[str, Any] = {"machine": facts}
+    for name, (own, run, show, legend) in groups.items():
+        content[name] = _run_all(list(filter(is_picked, own)), run, show, legend)
     report.summary(facts, content["results"], content["linear"])
     if json_path:
         text = json.dumps(content, indent=2, default=asdict) + "\n"

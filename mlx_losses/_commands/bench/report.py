@@ -50,10 +50,11 @@ def logits_legend() -> None:
 
 def linear_table(f: linear.Figures) -> None:
     rows = [["", "ms", "x ours", "MiB", "x logits"]]
-    for name, extra in f.extra_bytes.items():
-        ms = f.ms.get(name)
+    for name in {**f.extra_bytes, **f.ms}:
+        ms, extra = f.ms.get(name), f.extra_bytes.get(name)
         times = ("", "") if ms is None else (f"{ms:.1f}", f"{ms / f.ms[linear.OURS]:.2f}")
-        rows.append([name, *times, f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.3f}"])
+        sizes = () if extra is None else (f"{extra / 2**20:.0f}", f"{extra / f.logits_bytes:.3f}")
+        rows.append([name, *times, *sizes])
     size = f"{f.logits_bytes / 2**20:.0f} MiB of logits"
     _show(f"{title(f.loss, f.shape)} {f.dtype}, with {size}", rows, f.peers_failed)
 
@@ -68,6 +69,10 @@ def linear_legend() -> None:
 
 def distillation_legend() -> None:
     print("\nShapes are tokens x classes. MiB: memory with MLX's cache, less the gradients.")
+
+
+def sequences_legend() -> None:
+    print("\nShapes are those of the logits. MiB: memory with MLX's cache, and with the gradients.")
 
 
 def summary(facts: dict[str, str], on_logits: list[Figures], chunked: list[linear.Figures]) -> None:

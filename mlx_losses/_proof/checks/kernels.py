@@ -12,6 +12,7 @@ from ... import _accuracy, _core
 from ..._arguments.scaling import Scaling
 from ..._memory import unshared_copy
 from ..parts import kernel_variants
+from . import lattices
 
 Shape = tuple[int, int]
 Operands = dict[str, mx.array]
@@ -46,20 +47,32 @@ class Setting:
     smoothing: float = 0  # With a z-loss too.
     has_mask: bool = False
     has_tail: bool = True
+    # Of the lattices.
+    is_best_path: bool = False
+    durations: int = 0  # A bit for each.
+    row_axes: int = 1
 
     def options(self) -> _core.Options:
         capped = Scaling(0.75, 8.0, caps_infinity=True), Scaling(1.5, 4.0)
         return _core.Options(
-            1,
+            self.row_axes,
             (_core.Space[self.spaces[0]], _core.Space[self.spaces[1]]),
             *(capped if self.has_softcap else (Scaling(), Scaling())),
             label_smoothing=self.smoothing,
             z_loss=0.01 if self.smoothing else 0.0,
             eps=2**-10,
             has_tail=self.has_tail,
+            best_path=self.is_best_path,
+            durations=self.durations,
             beta=0.25,
             one_minus_beta=0.75,
         )
+
+
+_OF_LATTICES = {
+    "ctc": [Setting(row_axes=2), Setting(row_axes=2, is_best_path=True)],
+    "transducer": [Setting(row_axes=3), Setting(row_axes=3, durations=0b1011)],
+}
 
 
 def settings(kernel: str) -> list[Setting]:
@@ -67,6 +80,8 @@ def settings(kernel: str) -> list[Setting]:
 
     The first takes the kernel's fast path.
     """
+    if kernel in _OF_LATTICES:
+        return _OF_LATTICES[kernel]
     usual = [Setting(spaces) for spaces in _SPACES.get(kernel, [("logits", "logits")])]
     smoothing = 0.125 if LOSSES[kernel].takes("class_weights") else 0
     capped = [replace(one, has_softcap=True, smoothing=smoothing) for one in usual]
@@ -130,10 +145,14 @@ def _every_operand(shape: Shape) -> Operands:
 def _operands(kernel: str, setting: Setting, shape: Shape, *types: mx.Dtype | None) -> Operands:
     """Picks what the loss takes and `setting` asks for, with the inputs and targets in `types`."""
     is_wanted = {"mask": setting.has_mask, "class_weights": setting.has_softcap}
+    is_lattice = LOSSES[kernel].is_lattice
+    every = (
+        lattices.operands(kernel, shape, setting.durations) if is_lattice else _every_operand(shape)
+    )
     converted = dict(zip(_MAY_HAVE_GRADIENTS, types, strict=True))
     return {
         name: x.astype(converted.get(name) or x.dtype)
-        for name, x in _every_operand(shape).items()
+        for name, x in every.items()
         if LOSSES[kernel].takes(name) and is_wanted.get(name, True)
     }
 
@@ -202,4 +221,5 @@ def cases(name: str) -> Iterator[Case]:
     yield from (Case(variant, shape, fast) for shape in SHAPES)
     for turn in range(max(len(SHAPES), len(others))):
         yield Case(variant, SHAPES[turn % len(SHAPES)], others[turn % len(others)])
-    yield Case(variant, SPLIT_ROW, fast)
+    if not LOSSES[variant.kernel].is_lattice:
+        yield Case(variant, SPLIT_ROW, fast)
