@@ -17,7 +17,7 @@ BATCH, MOST_DIGITS, WIDTH = 16, 5, 96
 BLANK = 10
 # A frame starts every STRIDE columns, and sees a digit's width of them.
 SIDE, STRIDE = 28, 7
-COLUMNS = (MOST_DIGITS + 2) * (SIDE + STRIDE)
+COLUMNS = MOST_DIGITS * (SIDE + STRIDE)
 
 
 def strings(
@@ -31,10 +31,10 @@ def strings(
         for row in range(BATCH):
             end, length = 0, random.integers(1, MOST_DIGITS + 1)
             for place, chosen in enumerate(random.integers(0, len(images), length)):
-                start = end + random.integers(0, STRIDE)
+                start = end + int(random.integers(0, STRIDE))
                 pictures[row, :, start : (end := start + SIDE)] = images[chosen] / 255
                 digits[row, place] = labels[chosen]
-            frames[row] = end // STRIDE + 1
+            frames[row] = end // STRIDE
         yield mx.array(pictures), mx.array(digits), mx.array(frames)
 
 
@@ -46,7 +46,7 @@ class Reader(nn.Module):
         self.predictor = nn.Embedding(BLANK + 1, WIDTH)  # A transducer's. It sees the last digit.
 
     def encode(self, pictures: mx.array) -> mx.array:
-        padded = mx.pad(pictures, [(0, 0), (0, 0), (SIDE // 2, SIDE // 2)])
+        padded = mx.pad(pictures, [(0, 0), (0, 0), (0, SIDE)])
         columns = STRIDE * mx.arange(COLUMNS // STRIDE)[:, None] + mx.arange(SIDE)
         windows = padded.swapaxes(1, 2)[:, columns].flatten(2)
         return self.encoder(mx.maximum(self.window(windows), 0))
@@ -88,8 +88,9 @@ def save_alignment(
     above, below = figure.subplots(2)
     above.imshow(np.array(picture), cmap="gray_r")
     for digit, frame in marks:
-        above.axvline(STRIDE * frame, color="C1")
-        above.text(STRIDE * frame, -2, str(digit), color="C1", ha="center")
+        middle = STRIDE * frame + SIDE // 2
+        above.axvline(middle, color="C1", alpha=0.5)
+        above.text(middle, -2, str(digit), color="C1", ha="center")
     above.set_axis_off()
     below.plot(history, linewidth=0.7)
     below.set(xlabel="step", ylabel="loss (nats)", yscale="log")
@@ -101,7 +102,7 @@ def main() -> None:
     parser = make_parser(__doc__, plot="digit_strings.png")
     parser.add_argument("--loss", choices=["ctc", "rnnt"], default="ctc", help="(default: ctc)")
     mnist_data.add_flag(parser)
-    parser.add_argument("--steps", type=positive, default=800, help="(default: 800)")
+    parser.add_argument("--steps", type=positive, default=2000, help="(default: 2000)")
     arguments = parser.parse_args()
     mx.random.seed(arguments.seed)
     folder, model = mnist_data.folder(arguments.data), Reader()

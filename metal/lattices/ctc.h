@@ -11,15 +11,15 @@ enum CtcPlane {
   kEmissions, // Of each label. The margin before it holds the blank's.
   kBlank = 1,
   kLabel = 3,
-  kMaySkip =
-      kEmissions, // In the step after the last: whether no blank is needed.
+  // In the step after the last: whether a label needs no blank before it.
+  kMaySkip = kEmissions,
 };
 
 struct Ctc {
   Sequence seq;
   int frames;
   int labels;
-  float share; // For `Logs::plus`.
+  float share; // For `sum_of`.
 
   // `label` is -1 for the blank.
   INLINE int column(int label) const thread {
@@ -57,13 +57,15 @@ struct Ctc {
       for (Cursor at = seq.states(); at.more(); at.next()) {
         const Logs blank = seq.read_logs(at, t, kBlank);
         const Logs last = seq.read_logs(at, t, kLabel, -1);
-        const Logs both = blank.plus(last.or_else(at.is_at(0), never()), share);
-        seq.write_logs(at, t + 1, kBlank, both.times(of_blank));
+        const Logs both =
+            sum_of(blank, where(at.is_at(0), never(), last), share);
+        seq.write_logs(at, t + 1, kBlank, times(both, of_blank));
         const Logs entering =
-            blank.or_else(0.0f < seq.read(at, frames, kMaySkip), both);
-        const Logs label = seq.read_logs(at, t, kLabel).plus(entering, share);
+            where(0.0f < seq.read(at, frames, kMaySkip), both, blank);
+        const Logs label =
+            sum_of(seq.read_logs(at, t, kLabel), entering, share);
         seq.write_logs(
-            at, t + 1, kLabel, label.times(seq.read(at, t, kEmissions)));
+            at, t + 1, kLabel, times(label, seq.read(at, t, kEmissions)));
       }
       seq.sync();
     }
@@ -88,14 +90,14 @@ struct Ctc {
       for (Cursor at = seq.states(); at.more(); at.next()) {
         const Mask is_past = float(labels - 1) < seq.numbers(at);
         const Logs blank = seq.read_logs(at, next, kBlank);
-        const Logs both = blank.plus(
-            seq.read_logs(at, next, kLabel).or_else(is_past, never()));
+        const Logs both = sum_of(
+            blank, where(is_past, never(), seq.read_logs(at, next, kLabel)));
         const Logs leaving =
-            blank.or_else(0.0f < seq.read(at, frames, kMaySkip), both);
-        const Logs last = seq.read_logs(at, next, kLabel, -1).plus(leaving);
-        seq.write_logs(at, own, kBlank, both.times(of_blank));
+            where(0.0f < seq.read(at, frames, kMaySkip), both, blank);
+        const Logs last = sum_of(seq.read_logs(at, next, kLabel, -1), leaving);
+        seq.write_logs(at, own, kBlank, times(both, of_blank));
         seq.write_logs(
-            at, own, kLabel, last.times(seq.read(at, t, kEmissions, -1)), -1);
+            at, own, kLabel, times(last, seq.read(at, t, kEmissions, -1)), -1);
         blanks.add(total.share_of(seq.read_logs(at, t + 1, kBlank), both));
         const Logs prefixes = seq.read_logs(at, t + 1, kLabel, -1);
         seq.write(at, t + 1, kLabel, total.share_of(prefixes, last), -1);
@@ -110,28 +112,28 @@ struct Ctc {
   }
 
   // Marks the likeliest alignment as `backward` would. Of equally likely ways
-  // into a state, it takes the shortest.
+  // into a state, it takes the shortest. This is one thread's work.
   INLINE void trace_back() const thread {
     int u = labels;
     bool is_blank = u == 0 ||
-        seq.log_at(frames, kBlank, u).leads(seq.log_at(frames, kLabel, u - 1));
+        is_likelier(seq.log_at(frames, kBlank, u),
+                    seq.log_at(frames, kLabel, u - 1));
     u -= is_blank ? 0 : 1;
-    for (int t = frames - 1; t >= 0 && seq.team.rank == 0; --t) {
+    for (int t = frames - 1; t >= 0; --t) {
       device float* shares = seq.plane(t + 1, kLabel);
       for (int i = -1; i < labels; ++i) {
         shares[i] = i == (is_blank ? -1 : u) ? 1.0f : 0.0f;
       }
       const bool may_leave =
           u > 0 && (is_blank || seq.plane(frames, kMaySkip)[u] > 0.0f);
-      is_blank =
-          is_blank || seq.log_at(t, kBlank, u).leads(seq.log_at(t, kLabel, u));
+      is_blank = is_blank ||
+          is_likelier(seq.log_at(t, kBlank, u), seq.log_at(t, kLabel, u));
       const Log best = seq.log_at(t, is_blank ? kBlank : kLabel, u);
-      if (may_leave && seq.log_at(t, kLabel, u - 1).leads(best)) {
+      if (may_leave && is_likelier(seq.log_at(t, kLabel, u - 1), best)) {
         is_blank = false;
         --u;
       }
     }
-    seq.sync();
   }
 
   // A frame is one thread's, so that labels of one class add up in order.
@@ -164,7 +166,10 @@ INLINE void ctc(thread Row& row) {
     return;
   }
   if (!total.is_never() && is_best) {
-    lattice.trace_back();
+    if (seq.team.rank == 0) {
+      lattice.trace_back();
+    }
+    seq.sync();
   } else if (!total.is_never()) {
     lattice.backward(total);
   }

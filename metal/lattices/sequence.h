@@ -9,31 +9,29 @@ static constant constexpr float kNever = -1e30f;
 struct Logs {
   Pack whole;
   Pack rest;
-
-  // Multiplies the probabilities by those with these logarithms.
-  INLINE Logs times(Pack logs) const thread {
-    const Pack sum = rest + logs;
-    const Pack carried = (sum + 12582912.0f) - 12582912.0f; // Rounds it.
-    return Logs{whole + carried, sum - carried};
-  }
-
-  INLINE Logs or_else(Mask is_replaced, Logs other) const thread {
-    return Logs{
-        where(is_replaced, other.whole, whole),
-        where(is_replaced, other.rest, rest)};
-  }
-
-  // Adds the probabilities. With a `share` of 0, it takes the larger instead.
-  INLINE Logs plus(Logs other, float share = 1.0f) const thread {
-    const Pack lead = (whole - other.whole) + (rest - other.rest);
-    const Pack ratio =
-        where(40.0f < abs(lead), 0.0f, exp2(abs(lead) * -kLog2E));
-    const Logs larger = or_else(lead < 0.0f, other);
-    return Logs{
-        larger.whole,
-        larger.rest + log_of_near_ratio(ratio, ratio + 2.0f) * share};
-  }
 };
+
+// Multiplies the probabilities by those with these logarithms.
+INLINE Logs times(Logs x, Pack logs) {
+  const Pack sum = x.rest + logs;
+  const Pack carried = (sum + 12582912.0f) - 12582912.0f; // Rounds it.
+  return Logs{x.whole + carried, sum - carried};
+}
+
+INLINE Logs where(Mask is_first, Logs a, Logs b) {
+  return Logs{
+      where(is_first, a.whole, b.whole), where(is_first, a.rest, b.rest)};
+}
+
+// Adds the probabilities. With a `share` of 0, it takes the larger instead.
+INLINE Logs sum_of(Logs a, Logs b, float share = 1.0f) {
+  const Pack lead = (a.whole - b.whole) + (a.rest - b.rest);
+  const Pack ratio = where(40.0f < abs(lead), 0.0f, exp2(abs(lead) * -kLog2E));
+  const Logs larger = where(lead < 0.0f, b, a);
+  return Logs{
+      larger.whole,
+      larger.rest + log_of_near_ratio(ratio, ratio + 2.0f) * share};
+}
 
 INLINE Logs never() {
   return Logs{filled(kNever), filled(0.0f)};
@@ -48,11 +46,6 @@ struct Log {
     return whole < 0.5f * kNever && rest == rest;
   }
 
-  // Whether this one's probability is larger.
-  INLINE bool leads(Log other) const thread {
-    return (whole - other.whole) + (rest - other.rest) > 0.0f;
-  }
-
   // Returns the share of this sum over all paths that goes from `a` on to `b`.
   INLINE Pack share_of(Logs a, Logs b) const thread {
     const Pack logs =
@@ -60,6 +53,10 @@ struct Log {
     return exp2(where(0.0f < logs, 0.0f, logs) * kLog2E);
   }
 };
+
+INLINE bool is_likelier(Log a, Log b) {
+  return (a.whole - b.whole) + (a.rest - b.rest) > 0.0f;
+}
 
 INLINE float at_least_never(float score) {
   return score < kNever ? kNever : score;

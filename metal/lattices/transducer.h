@@ -61,7 +61,10 @@ struct Transducer {
   INLINE Pack
   arc(Cursor at, int step, int kind, Durations d, int shift = 0) const thread {
     const Pack own = seq.read(at, step, kScores + kind, shift);
-    return d.has_scores ? own + seq.read(at, step, d.plane, shift) : own;
+    if (!d.has_scores) {
+      return own;
+    }
+    return own + seq.read(at, step, d.plane, shift);
   }
 
   INLINE void prepare() const thread {
@@ -92,20 +95,22 @@ struct Transducer {
           const int from = step - d.frames;
           if (d.has_blank()) {
             const Logs before = seq.read_logs(at, from, kPrefixes);
-            sum = sum.plus(before.times(arc(at, from, 0, d)));
+            sum = sum_of(sum, times(before, arc(at, from, 0, d)));
           }
           if (d.has_label() && from > 0 && step < last_step()) {
             const Logs before = seq.read_logs(at, from - 1, kPrefixes, -1);
-            const Logs moved = before.times(arc(at, from - 1, 1, d, -1));
-            sum = sum.plus(moved.or_else(at.is_at(0), never()));
+            const Logs moved = times(before, arc(at, from - 1, 1, d, -1));
+            sum = sum_of(sum, where(at.is_at(0), never(), moved));
           }
         }
         seq.write_logs(at, step, kPrefixes, sum);
       }
       seq.sync();
     }
-    return frames > 0 ? seq.log_at(last_step(), kPrefixes, labels)
-                      : Log{kNever, 0.0f};
+    if (frames == 0) {
+      return Log{kNever, 0.0f};
+    }
+    return seq.log_at(last_step(), kPrefixes, labels);
   }
 
   // Puts each arc's share of the total in the place of its scores.
@@ -123,15 +128,15 @@ struct Transducer {
           Pack of_label = filled(0.0f);
           if (d.has_blank() && to <= last_step()) {
             const Logs after =
-                seq.read_logs(at, to, kSuffixes).times(arc(at, step, 0, d));
-            sum = sum.plus(after);
+                times(seq.read_logs(at, to, kSuffixes), arc(at, step, 0, d));
+            sum = sum_of(sum, after);
             of_blank = total.share_of(before, after);
           }
           if (d.has_label() && to + 1 < last_step()) {
             const Logs next = seq.read_logs(at, to + 1, kSuffixes, 1);
             const Logs after =
-                next.or_else(is_past, never()).times(arc(at, step, 1, d));
-            sum = sum.plus(after);
+                times(where(is_past, never(), next), arc(at, step, 1, d));
+            sum = sum_of(sum, after);
             of_label = total.share_of(before, after);
           }
           if (d.has_scores) {

@@ -77,7 +77,8 @@ def log_probs_of(
         if not extra:
             return [kernel(x, own, order, mask)]
         first, second = mx.split(x, [split], -1)
-        of_extra = kernel(second, mx.array(extra), mx.argsort(mx.array(extra)), mask)
+        listed = mx.array(list(extra))
+        of_extra = kernel(second, listed, mx.argsort(listed), mask)
         return [mx.concatenate([kernel(first, own, order, mask), of_extra], -1)]
 
     with mx.stream(call.stream):

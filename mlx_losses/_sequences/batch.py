@@ -59,8 +59,8 @@ class Batch:
             mx.logical_and(is_used, mx.logical_not(is_valid)).any(1),
         ]
         arrays = mx.where(mx.logical_and(is_used, is_valid), given, blank), safe_frames, safe_labels
-        safe = (mx.stop_gradient(x.astype(mx.int32)) for x in arrays)
-        return Batch(blank, *safe, mx.stop_gradient(mx.stack(faults).any(0)))
+        given, frames, labels = (mx.stop_gradient(x.astype(mx.int32)) for x in arrays)
+        return Batch(blank, given, frames, labels, mx.stop_gradient(mx.stack(faults).any(0)))
 
     def has_frames(self, length: int) -> mx.array:
         return mx.arange(length) < self.frames[:, None]

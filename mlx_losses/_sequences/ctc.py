@@ -93,11 +93,8 @@ def forced_align(
     path, log_probs = (
         mx.take_along_axis(x, chosen, -1)[..., 0] for x in (classes[:, None], scores)
     )
-    losses, is_used = (
-        mx.stop_gradient(batch.spoiled(losses))[:, None],
-        batch.has_frames(scores.shape[1]),
-    )
-    is_found = mx.isfinite(losses)
+    losses = mx.stop_gradient(batch.spoiled(losses))[:, None]
+    is_used, is_found = batch.has_frames(scores.shape[1]), mx.isfinite(losses)
     path = mx.stop_gradient(mx.where(mx.logical_and(is_used, is_found), path, -1))
     return path, mx.where(is_used, mx.where(is_found, log_probs, -losses), 0)
 

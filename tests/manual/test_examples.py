@@ -187,3 +187,13 @@ def test_real_mnist(tmp_path):
     output = example("mnist.py", tmp_path, "--data", folder.resolve(), "--distill", "--epochs", "2")
     assert figure("classifier test accuracy", output) >= 97
     assert figure("student test accuracy", output) >= 94
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["ctc", "rnnt"])
+def test_digit_strings(tmp_path, loss):
+    folder = Path(os.environ.get("MNIST_DIR") or lacks("MNIST_DIR, a folder of unpacked IDX files"))
+    flags = ["--data", folder.resolve(), "--loss", loss, "--steps", "300"]
+    output = example("digit_strings.py", tmp_path, *flags, OPENBLAS_NUM_THREADS="1")
+    assert figure("test strings read without an error", output) >= 10  # Chance gives 2.
+    assert (tmp_path / "digit_strings.png").read_bytes().startswith(PNG)

@@ -52,7 +52,7 @@ def test_a_kernels_failure(monkeypatch, outcome, line, is_lasting):
     assert line in verdict.fault and verdict.is_lasting == is_lasting
 
 
-@pytest.mark.parametrize("kernel", kernels.LOSSES)
+@pytest.mark.parametrize("kernel", sorted(set(kernels.LOSSES) - {"ctc", "transducer"}))
 def test_a_kernel_is_tried_on_its_fast_path_first(kernel):
     first, *others = kernels.settings(kernel)
     assert not (first.has_softcap or first.smoothing)

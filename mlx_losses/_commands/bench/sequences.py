@@ -82,10 +82,8 @@ def run(case: Case) -> Figures:
     if "joint" in case.name:
         works = _of_a_joint(case, targets)
     else:
-        logits, loss = (
-            random(*case.shape, scale=1, dtype=mx.float32),
-            ctc_loss if case.is_ctc else rnnt_loss,
-        )
+        logits = random(*case.shape, scale=1, dtype=mx.float32)
+        loss = ctc_loss if case.is_ctc else rnnt_loss
         step = mx.value_and_grad(lambda x: loss(x, targets, blank=0, reduction="mean"))
         works, in_torch = {OURS: partial(step, logits)}, _in_torch(case, logits, targets)
     losses = {}

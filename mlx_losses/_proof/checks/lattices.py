@@ -17,15 +17,14 @@ def operands(kernel: str, shape: tuple[int, int], durations: int) -> dict[str, m
     length = most + most // 4 + 3 if kernel == "ctc" else 9
     frames, labels = np.full((batch, 1), length), random.integers(0, most + 1, (batch, 1))
     frames[1:], labels[0] = length - 2, most
+    inputs: tuple[int, ...]
     if kernel == "ctc":
         frames[1:2], labels[1:2] = 2, 3
         columns = random.integers(1, 12, (batch, most + 1)) * (np.arange(most + 1) > 0)
         lists, inputs = np.hstack([frames, labels, columns]), (batch, length, 12)
     else:
-        lists, inputs = (
-            np.hstack([frames, labels]),
-            (batch, length, most + 1, 2 + durations.bit_count()),
-        )
+        lists = np.hstack([frames, labels])
+        inputs = (batch, length, most + 1, 2 + durations.bit_count())
     # With many different values, no two alignments tie.
     scores = -random.integers(2**13, 2**16, inputs) / 2**13
     return {"inputs": mx.array(scores), "top_indices": mx.array(lists.astype(np.int32))}
