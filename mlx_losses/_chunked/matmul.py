@@ -90,7 +90,7 @@ class MatmulRunner:
                     if own_scale.factor is not None:  # Its sums over a group need the room.
                         term, own_scale = own_scale.down(term, mx.float32), LossScale()
                     term = self._dequantize_vjp(operand, tile, term)
-                sums.add_to_tile(operand, tile, term, own_scale, self.sequencer)
+                sums.add_to_rows(operand, tile, term, own_scale, self.sequencer)
             self.sequencer.done(*sums.totals.values())
 
     def _outer_product(self, gradient: mx.array, hidden: mx.array) -> mx.array:

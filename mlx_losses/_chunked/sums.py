@@ -31,34 +31,23 @@ class Sums:
         else:
             self.totals[operand] = mx.addmm(so_far, left, right)
 
-    def add_to_tile(
-        self,
-        operand: Shared,
-        tile: slice,
-        gradient: mx.array,
-        scale: LossScale,
-        sequencer: Sequencer,
-    ) -> None:
-        dtype = self._type_for(operand)
-        if operand not in self.totals:
-            self.totals[operand] = sequencer.zeros(operand.array.shape, dtype)
-        self.totals[operand] = self.totals[operand].at[tile].add(scale.down(gradient, dtype))
-
     def add_to_rows(
         self,
         operand: Shared,
-        numbers: mx.array,
+        rows: slice | mx.array,
         gradient: mx.array,
         scale: LossScale,
         sequencer: Sequencer,
     ) -> None:
-        """Adds to some rows of a table in place, which takes no time for its other rows."""
+        """Adds to a tile or to listed rows in place, which takes no time for the other rows."""
         dtype = self._type_for(operand)
         if operand not in self.totals:
             self.totals[operand] = sequencer.zeros(operand.array.shape, dtype)
-        self.totals[operand] = _core.add_rows(
-            self.totals[operand], numbers, scale.down(gradient, dtype)
-        )
+        total, gradient = self.totals[operand], scale.down(gradient, dtype)
+        if isinstance(rows, slice):
+            self.totals[operand] = total.at[rows].add(gradient)
+        else:
+            self.totals[operand] = _core.add_rows(total, rows, gradient)
 
     def result(self, operand: Shared) -> mx.array:
         return self.totals[operand].astype(operand.array.dtype)
