@@ -17,7 +17,7 @@ from .. import _core
 from .._arguments.call import is_float
 from . import matmuls, row_ops
 from .matmuls import is_elementwise, unshaped
-from .nodes import Node, Shared, columns, has_matmul, set_columns, widen
+from .nodes import Node, PerToken, Shared, columns, has_matmul, set_columns, walk, widen
 from .obstacles import MOST_PARTS, Mixed, NoHead, in_the_way
 from .operands import Operands, outline
 from .row_ops import row_op
@@ -210,7 +210,8 @@ class Reader:
             hidden = self.made.once(
                 asked.rows.key, lambda: before._read(inputs[0], asked.rows, False, 0), inputs[0]
             )
-            matmul = self.made.matmul(matmul, hidden)
+            if any(isinstance(node, PerToken) for node in walk([hidden])):  # Else it has no rows.
+                matmul = self.made.matmul(matmul, hidden)
         if op.name != "AddMM":
             return matmul
         nodes, (alpha, beta) = [matmul, self._input(asked, inputs[2])], op.settings().values()

@@ -545,7 +545,7 @@ def test_a_module_is_called_once_and_may_change_afterwards(back_end):
 
 def test_a_module_without_a_head_warns_and_stays_right(back_end):
     head = nn.Sequential(heads.linear(), lambda z: z - z.max(0, keepdims=True))
-    hidden, targets = operands()["h"], labels(TOKENS, CLASSES)
+    hidden, targets = operands()["h"][0], labels(TOKENS, CLASSES)[0]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         got = ml.linear_cross_entropy(hidden, head, targets)

@@ -12,7 +12,7 @@ from mlx_losses._memory import held_bytes
 from support.arrays import labels, normal
 from support.back_ends import on_the_cpu
 from support.graphs import matmuls
-from support.trees import assert_each_alone
+from support.trees import assert_each_alone, assert_same_trees
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -77,3 +77,16 @@ def test_over_2_31_logits(back_end):
     assert max(x.size for x in _core.ops_under([got]) if _core.op_of(x).name == "AddMM") < 2**20
     want = ml.rnnt_loss(joint(inputs[0][-1:, :3], inputs[1][-1:, :3]), targets[-1:, :2])
     assert mx.allclose(got[-1], want[0]) and mx.isinf(got[:-1]).all()
+
+
+@pytest.mark.parametrize("shape", [(), (4,), (3, 1, 4), (5, 1)])
+def test_states_that_are_only_broadcast(shape):
+    def loss(x, w, through):
+        logits = through(mx.tanh(mx.broadcast_to(x, (3, 5, 4))) @ w.T)
+        return ml.cross_entropy(logits, labels((3, 5), 6)).sum()
+
+    step, arrays = mx.value_and_grad(loss, (0, 1)), (normal(shape, 1), normal((6, 4), 2))
+    want = step(*arrays, lambda logits: logits)
+    assert_same_trees(step(*arrays, lambda logits: ml.lazy(logits, chunk_size=4)), want)
+    chunked = mx.value_and_grad(ml.chunked(loss, chunk_size=4), (0, 1))
+    assert_same_trees(chunked(*arrays, lambda logits: logits), want)
