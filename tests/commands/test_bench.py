@@ -39,7 +39,11 @@ def quick(monkeypatch):
     small = [
         dataclasses.replace(case, shape=(32, min(case.shape[1], 4000))) for case in cases.CASES
     ]
-    assert peers.optional("mlx_lm.tuner.losses")  # It needs the real mx.compile.
+    # These need the real mx.compile.
+    assert peers.optional("mlx_lm.tuner.losses") and peers.optional(
+        "mlx_lm_lora.trainer.dpo_trainer"
+    )
+    assert peers.optional("mlx_vlm.trainer.vlm.cross_entropy.trainer")
     monkeypatch.setattr(cases, "CASES", small)
     small = [dataclasses.replace(c, shape=(c.shape[0] // 4, 64, 128)) for c in linear.CASES]
     monkeypatch.setattr(linear, "CASES", small)

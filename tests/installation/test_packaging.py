@@ -151,7 +151,8 @@ def test_a_rebuild_is_installed_only_if_it_passes_the_check(installed, monkeypat
             shutil.copy(module.__file__, prefix / "mlx_losses")
         # One kernel is enough to show that the trial's process imports this copy too.
         with (prefix / "mlx_losses/_proof/parts.py").open("a") as file:
-            file.write("all_parts = lambda device: [Part(device, WITNESS), Part(device, SAVINGS)]")
+            file.write("few = (*FOR_KERNELS, *FOR_CHUNKS, SAVINGS)\n")
+            file.write("all_parts = lambda device: [Part(device, name) for name in few]")
         if not works:
             with (prefix / "mlx_losses/_proof/checks/chunked.py").open("a") as file:
                 file.write("memory_error = lambda: 2.0")
