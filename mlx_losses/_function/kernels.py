@@ -34,10 +34,14 @@ def use_kernels(call: Call, roots: list[Node]) -> list[Node]:
     exact = _compared(nodes)
     new: dict[Node, Node] = {}
     for node in nodes:
-        inputs = tuple(new[child] for child in node.inputs)
-        same = node if inputs == node.inputs else replace(node, inputs=inputs)
+        same = _rewired(node, new)
         new[node] = same if node in exact else _as_log_prob(call, same) or same
     return _launch(call, [new[root] for root in roots], exact)
+
+
+def _rewired(node: Node, new: dict[Node, Node]) -> Node:
+    inputs = tuple(new[child] for child in node.inputs)
+    return node if inputs == node.inputs else replace(node, inputs=inputs)
 
 
 def _compared(nodes: list[Node]) -> set[Node]:
@@ -136,8 +140,7 @@ def _launch(call: Call, roots: list[Node], exact: set[Node]) -> list[Node]:
     new: dict[Node, Node] = {}
     launches: dict[tuple[Node, Scaling], Node] = {}
     for node in nodes:
-        inputs = tuple(new[child] for child in node.inputs)
-        new[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
+        new[node] = _rewired(node, new)
         if not (isinstance(node, RowOp) and node in asked):
             continue
         logits, scaling = key = asked[node]
@@ -150,8 +153,8 @@ def _launch(call: Call, roots: list[Node], exact: set[Node]) -> list[Node]:
                 "Result", column, 1, node.dtype, inputs=(launches.setdefault(key, stats),)
             )
         elif node.name == "LogProb":
-            function = partial(_log_probs, call, scaling)
-            new[node] = replace(node, function=function, inputs=(new[logits], inputs[1]))
+            inputs = new[logits], new[node.inputs[1]]
+            new[node] = replace(node, function=partial(_log_probs, call, scaling), inputs=inputs)
     return [new[root] for root in roots]
 
 

@@ -11,7 +11,7 @@ from .._arguments.call import Call, is_differentiable
 from .._arguments.hints import Hints
 from .._chunked.driver import Driver
 from .._chunked.selection import Selection
-from .._lazy.nodes import Matmul, Node, dtype_of
+from .._lazy.nodes import Matmul, Node, is_inexact
 from .._lazy.obstacles import NoHead
 from .._lazy.rewrite import simplify
 from .._lazy.rows import Rows
@@ -83,8 +83,7 @@ def _drive(call: Call, group: list[Piece], hints: Hints) -> list[mx.array]:
     roots, tokens = simplify(use_kernels(call, _roots(group))), group[0].count
     mask = reduce(either, (piece.mask for piece in group))
     # A broken promise shows as NaN, which only floats can hold.
-    has_floats = any(mx.issubdtype(dtype_of(root), mx.inexact) for root in roots)
-    bound = hints.max_counted if has_floats else None
+    bound = hints.max_counted if any(map(is_inexact, roots)) else None
     counted = mx.stop_gradient(mask.counted) if mask else None
     selection, fewer = Selection.of(tokens, counted, bound), None
     if mask and mask.factors:

@@ -5,7 +5,17 @@ from dataclasses import replace
 import mlx.core as mx
 
 from .. import _core
-from .._lazy.nodes import Columns, Node, PerToken, RowOp, Shared, dtype_of, walk, width_of
+from .._lazy.nodes import (
+    Columns,
+    Node,
+    PerToken,
+    RowOp,
+    Shared,
+    dtype_of,
+    is_inexact,
+    walk,
+    width_of,
+)
 
 
 class Shield:
@@ -15,7 +25,7 @@ class Shield:
 
     def over(self, root: Node) -> Node:
         """Returns `root`, with zeros and no gradient in the rows that do not count."""
-        if not _is_inexact(root):
+        if not is_inexact(root):
             return root
         for node in walk([root], _is_of_formula):
             if node not in self._new:
@@ -27,7 +37,7 @@ class Shield:
         if _is_of_formula(node):
             return replace(node, inputs=tuple(self._new[x] for x in node.inputs))
         is_number = any(isinstance(x, Shared) and x.number is not None for x in node.inputs)
-        if isinstance(node, Shared) or is_number or not _is_inexact(node):
+        if isinstance(node, Shared) or is_number or not is_inexact(node):
             return node
         return RowOp("Gate", _gate, width_of(node), dtype_of(node), inputs=(node, self._counted))
 
@@ -36,10 +46,6 @@ def _is_of_formula(node: Node) -> bool:
     """Says whether a node is more than an operand, a matmul, or some classes of one."""
     is_operand = isinstance(node, Columns) or all(isinstance(x, Shared) for x in node.inputs)
     return isinstance(node, RowOp) and not is_operand
-
-
-def _is_inexact(node: Node) -> bool:
-    return mx.issubdtype(dtype_of(node), mx.inexact)
 
 
 def _only(counted: mx.array, x: mx.array) -> mx.array:

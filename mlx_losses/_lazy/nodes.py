@@ -137,6 +137,10 @@ def widen(
     return RowOp("Broadcast", as_row, width, dtype, inputs=(node,))
 
 
+def is_inexact(node: Node) -> bool:
+    return mx.issubdtype(dtype_of(node), mx.inexact)
+
+
 def width_of(node: Node) -> int:
     if isinstance(node, Operand):
         return node.array.shape[-1] if node.array.ndim else 1
@@ -167,7 +171,7 @@ def is_stop(node: Node) -> bool:
 
 
 def passes_gradients(node: Node) -> bool:
-    return not is_stop(node) and mx.issubdtype(dtype_of(node), mx.inexact)
+    return not is_stop(node) and is_inexact(node)
 
 
 def walk(nodes: Iterable[Node], enters: Callable[[Node], bool] = lambda _: True) -> list[Node]:
