@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from pathlib import Path
+from typing import Any
 
 from . import __version__
 
@@ -18,10 +19,20 @@ _TRAINING = {
 def _add_kld_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--reference", metavar="MODEL", help="a folder or repo; not needed with a full --cache")
-    add("--model", nargs="+", action="extend", required=True, help="the models to judge")
-    add("--text", type=Path, required=True, metavar="FILE", help="what the models read")
-    add("--context", type=int, default=512, metavar="N", help="tokens in a chunk (default: 512)")
-    add("--chunks", type=int, metavar="N", help="use only the first N chunks")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    add("--model", **several, help="the models to judge, or folders of adapters for the reference")
+    add("--bits", **several, type=int, metavar="N", help="also judge the reference, quantized")
+    add("--group-size", type=int, default=64, metavar="N", help="for --bits (default: 64)")
+    about = "judge each model again, with its KV cache quantized"
+    add("--kv-bits", **several, type=int, metavar="N", help=about)
+    add("--kv-group-size", type=int, default=64, metavar="N", help="for --kv-bits (default: 64)")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--text", type=Path, metavar="FILE", help="a plain text, which is cut into windows")
+    source("--data", metavar="FILE", help="chats or other records, as lora reads them")
+    about = "tokens in a window (default: 512), or at most in a record (default: the model's limit)"
+    add("--context", type=int, metavar="N", help=about)
+    add("--chunks", type=int, metavar="N", help="use only the first N windows or records")
+    add("--max-kl", type=float, metavar="X", help="exit with 1 if any mean KL is above X")
     add("--cache", type=Path, metavar="DIR", help="keep the reference's results here")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
     add("--plot", type=Path, metavar="FILE", help="plot KL against size, as PNG, SVG or PDF")

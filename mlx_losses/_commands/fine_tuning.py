@@ -17,7 +17,8 @@ from .._arguments.call import Call
 from .._arguments.hints import Hints
 from .._files.writing import Inputs
 from .._lazy.logits import LogitsGraph
-from .._lm.logits import LogitsReader, count_classes, new_kv_cache
+from .._lm.kv_cache import new_kv_cache
+from .._lm.logits import LogitsReader, count_classes
 from .._lm.model_folder import ModelFolder
 from .._lm.package import import_mlx_lm, progress
 from .._lm.records import Data, Records

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from rich.console import Console
+from rich import box
+from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -16,8 +17,22 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1, indent: int = 0) -> st
     table.collapse_padding = False
     for row in rows:
         table.add_row(*map(Text, row))
+    return _as_text(Padding.indent(table, indent))
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """Makes a table that is also aligned as plain text. Its first row names the columns."""
+    names, *cells = ([Text(cell.replace("|", r"\|")) for cell in row] for row in rows)
+    columns = (Column(name, justify="right" if n else "left") for n, name in enumerate(names))
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in cells:
+        table.add_row(*row)
+    return _as_text(table).strip()
+
+
+def _as_text(table: RenderableType) -> str:
     # A narrow terminal must not cut a figure short.
     console = Console(width=10_000, color_system=None)
     with console.capture() as capture:
-        console.print(Padding.indent(table, indent))
+        console.print(table)
     return "\n".join(map(str.rstrip, capture.get().splitlines()))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from .._arguments.call import Call
 from .model_folder import ModelFolder
 from .package import import_mlx_lm
 from .records import Record
+
+Messages: TypeAlias = list[dict[str, Any]]
 
 _FIELDS = {"prompt": "prompt", "completion": "completion", "chat": "messages", "text": "text"}
 # How a chat template asks for the date, with the format as its second group.
@@ -86,34 +88,44 @@ class Templater:
 
     def __init__(self, call: Call, model: ModelFolder, date: str, longest: int) -> None:
         self.call, self.tokenizer = call, _DatedTokenizer(model.tokenizer, date)
-        self._model, self._longest = model, longest
+        self._model, self.longest = model, longest
         self._create = import_mlx_lm(call, "tuner.datasets").create_dataset
 
     def example(self, record: Record, masks_prompt: bool = False) -> Example:
         """Tokenizes a text, a chat, or a prompt with its completion."""
-        keys = {kind: record.names.get(f"{kind}_feature") or key for kind, key in _FIELDS.items()}
-        fields = {key: value for key, value in record.fields.items() if value is not None}
-        if keys["prompt"] in fields and keys["completion"] in fields:
-            self.text(record, keys["prompt"])
-            self.text(record, keys["completion"])
-            self.need_template(record)
-        elif keys["chat"] in fields:
-            self.messages(record, keys["chat"])
-        elif keys["text"] not in fields:
-            wanted = "{text!r}, {chat!r}, or {prompt!r} and {completion!r}".format(**keys)
-            raise self.error(record, f"a record needs {wanted}, and this has {list(fields)}")
-        elif masks_prompt:
-            raise self.error(record, "--mask-prompt needs a prompt, and this is plain text")
-        elif not self.text(record, keys["text"]).strip():
-            return self.cut(record, [], 0)
+        keys, fields = _keys_and_fields(record)
+        if not self.chat_in(record):
+            if keys["text"] not in fields:
+                wanted = "{text!r}, {chat!r}, or {prompt!r} and {completion!r}".format(**keys)
+                raise self.error(record, f"a record needs {wanted}, and this has {list(fields)}")
+            if masks_prompt:
+                raise self.error(record, "--mask-prompt needs a prompt, and this is plain text")
+            if not self.text(record, keys["text"]).strip():
+                return self.cut(record, [], 0)
         names = {f"{kind}_feature": key for kind, key in keys.items()}
         config = SimpleNamespace(mask_prompt=masks_prompt, **names)
         with self.call.explaining(f"{record.place}: this record cannot be tokenized"):
             tokens, offset = self._create([fields], self.tokenizer, config).process(fields)
         return self.cut(record, tokens, offset)
 
+    def chat_in(self, record: Record) -> Messages | None:
+        """Returns a record's messages, or its prompt and completion as two."""
+        keys, fields = _keys_and_fields(record)
+        if keys["prompt"] in fields and keys["completion"] in fields:
+            parts = {"user": keys["prompt"], "assistant": keys["completion"]}
+            chat = [{"role": role, "content": self.text(record, k)} for role, k in parts.items()]
+            self.need_template(record)
+            return chat
+        return self.messages(record, keys["chat"]) if keys["chat"] in fields else None
+
+    def chat(self, record: Record, messages: Messages, asks: bool = False) -> list[int]:
+        """Tokenizes messages with the record's tools. If it `asks`, an answer is to follow."""
+        apply, tools = self.tokenizer.apply_chat_template, record.fields.get("tools")
+        with self.call.explaining(f"{record.place}: this record cannot be tokenized"):
+            return list(apply(messages, tools=tools, add_generation_prompt=asks))
+
     def cut(self, record: Record, tokens: Any, offset: int) -> Example:
-        example = Example.of(tokens, offset, self._longest)
+        example = Example.of(tokens, offset, self.longest)
         if (largest := int(example.tokens.max(initial=0))) >= self._model.classes:
             raise self.error(
                 record,
@@ -127,7 +139,7 @@ class Templater:
             raise self.error(record, f"{key!r} must be a string, not {value!r:.40}")
         return value
 
-    def messages(self, record: Record, key: str) -> list[dict[str, Any]]:
+    def messages(self, record: Record, key: str) -> Messages:
         if not (isinstance(value := record.fields.get(key), list) and value):
             raise self.error(record, f"{key!r} must be a list of messages, not {value!r:.40}")
         for message in value:
@@ -144,6 +156,12 @@ class Templater:
 
     def error(self, record: Record, cause: str) -> ValueError:
         return self.call.error(f"{record.place}: {cause}.")
+
+
+def _keys_and_fields(record: Record) -> tuple[dict[str, str], dict[str, Any]]:
+    """Returns the name of each kind of field, and the fields that the record has."""
+    keys = {kind: record.names.get(f"{kind}_feature") or key for kind, key in _FIELDS.items()}
+    return keys, {key: value for key, value in record.fields.items() if value is not None}
 
 
 def _is_message(message: object) -> bool:

@@ -11,7 +11,6 @@ from .._arguments.call import Call
 from .._arguments.hints import Hints
 from .._lazy.logits import LogitsGraph
 from .._lazy.nodes import PerToken, walk
-from .package import import_mlx_lm
 
 
 def check_model(call: Call, name: str, model: object) -> None:
@@ -43,25 +42,6 @@ def logits_of(
 def count_classes(call: Call, model: nn.Module) -> int:
     """Returns the width of a model's logits, padding included. Nothing is evaluated."""
     return logits_of(call, "The model", model, mx.array([[0, 0]])).shape[-1]
-
-
-def new_kv_cache(call: Call, model: nn.Module, is_needed: bool = True) -> Any:
-    return import_mlx_lm(call, "models.cache").make_prompt_cache(model) if is_needed else None
-
-
-def depends_on_kv_cache(call: Call, model: Any) -> bool:
-    """Says whether an empty KV cache changes a model's logits, as it does Gemma 3n's.
-
-    Such a model shares keys and values between layers through that cache, and generates with one.
-    """
-    if len(cache := new_kv_cache(call, model)) >= len(model.layers):
-        return False
-    without, served = (
-        logits_of(call, "The model", model, mx.arange(4)[None], each) for each in (None, cache)
-    )
-    tolerance = 1e-4 if served.itemsize == 4 else 0.02
-    gap = mx.where(without == served, 0, mx.abs(without - served))
-    return bool(gap.max() > tolerance * mx.where(mx.isfinite(served), mx.abs(served), 0).max())
 
 
 def evaluate_hidden_states(call: Call, logits: mx.array) -> None:

@@ -11,7 +11,8 @@ import mlx.core as mx
 
 from .. import _ranks
 from .._arguments.call import Call
-from .logits import count_classes, depends_on_kv_cache
+from .kv_cache import depends_on_kv_cache
+from .logits import count_classes
 from .package import import_mlx_lm
 from .vocabulary import Vocabulary
 
@@ -107,12 +108,16 @@ class ModelFolder:
             mx.eval(model.parameters())
         return model
 
-    def warn_if_too_long(self, tokens: int, cause: str) -> None:
-        """Warns if the model was made for fewer `tokens`, which `cause` asks of it."""
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model was made for, if its config says."""
         configs = self.config, self.config.get("text_config") or {}
         limits = [config.get(key) for config in configs for key in _CONTEXT_KEYS]
-        limit = next((limit for limit in limits if isinstance(limit, int)), tokens)
-        if tokens > limit:
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+    def warn_if_too_long(self, tokens: int, cause: str) -> None:
+        """Warns if the model was made for fewer `tokens`, which `cause` asks of it."""
+        if tokens > (limit := self.context or tokens):
             _ranks.warn(self.call, f"{self} was made for at most {limit} tokens, and {cause}.")
 
 

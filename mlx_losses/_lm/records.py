@@ -65,22 +65,36 @@ class Data:
 
     def read(self, wanted: list[str]) -> dict[str, Records]:
         """Reads these splits. The first must have records, and is the one that a lone file has."""
+        splits = self._read(wanted, needs_first=True)
+        if not splits[wanted[0]]:
+            raise self.call.error(f"{self} has no records in a split named {wanted[0]!r}.")
+        return splits
+
+    def read_one(self, choices: list[str]) -> tuple[str | None, Records]:
+        """Reads the first of these splits that has records. That of a lone file has no name."""
+        for split in choices:
+            if records := self._read([split], needs_first=split == choices[-1])[split]:
+                path = Path(self.name)
+                return None if path.exists() and not path.is_dir() else split, records
+        raise self.call.error(f"{self} has no records in a split named any of {choices}.")
+
+    def _read(self, wanted: list[str], needs_first: bool) -> dict[str, Records]:
         splits, path = {split: Records() for split in wanted}, Path(self.name)
         if listed := self.settings.get("hf_dataset"):
             for entry in listed if isinstance(listed, list) else [listed]:
                 self._add_listed(splits, entry)
         elif path.is_dir() and any(file.exists() for file in self.files):
             for split, records in splits.items():
-                if (file := path / f"{split}.jsonl").exists() or split == wanted[0]:
-                    self._add_file(records, file, may_be_empty=split != wanted[0])
+                is_needed = needs_first and split == wanted[0]
+                if (file := path / f"{split}.jsonl").exists() or is_needed:
+                    self._add_file(records, file, may_be_empty=not is_needed)
         elif path.is_dir() and not any(p.suffix in _OTHER_SUFFIXES for p in path.rglob("*")):
-            raise self.call.error(f"{self} has no {wanted[0]}.jsonl.")
+            if needs_first:
+                raise self.call.error(f"{self} has no {wanted[0]}.jsonl.")
         elif not path.is_dir() and (path.exists() or _is_a_path(self.name)):
             self._add_file(splits[wanted[0]], path, may_be_empty=False)
         else:
             self._add_data_set(splits)
-        if not splits[wanted[0]]:
-            raise self.call.error(f"{self} has no records in a split named {wanted[0]!r}.")
         return splits
 
     def _add_file(self, records: Records, path: Path, may_be_empty: bool) -> None:

@@ -19,10 +19,11 @@ def start_token(tokenizer: Any) -> int | None:
     return start if is_used else None
 
 
-def read_tokens(call: Call, tokenizer: Any, path: Path) -> Iterator[list[int]]:
+def read_tokens(call: Call, tokenizer: Any, path: Path, cure: str = "") -> Iterator[list[int]]:
     """Yields runs of tokens, which together are those of the whole text, without a start token.
 
-    A tokenizer takes about 200 bytes for each character that it is given at once.
+    A tokenizer takes about 200 bytes for each character that it is given at once. `cure` says what
+    to do with a file of records.
     """
 
     def encode(text: str) -> list[int]:
@@ -34,7 +35,7 @@ def read_tokens(call: Call, tokenizer: Any, path: Path) -> Iterator[list[int]]:
 
     # `text` starts with some characters whose `done` tokens have been yielded.
     text, done, due = "", 0, _BLOCK
-    for piece in _refusing_records(call, path, read_pieces(call, path)):
+    for piece in _refusing_records(call, path, read_pieces(call, path), cure):
         if len(text := text + piece) < due:
             continue
         last = len(text) - _REACH
@@ -45,12 +46,14 @@ def read_tokens(call: Call, tokenizer: Any, path: Path) -> Iterator[list[int]]:
     yield encode(text)[done:]
 
 
-def _refusing_records(call: Call, path: Path, pieces: Iterator[str]) -> Iterator[str]:
+def _refusing_records(call: Call, path: Path, pieces: Iterator[str], cure: str) -> Iterator[str]:
     """Passes the pieces on, unless they are JSON, whose syntax the model would read."""
     is_json = path.suffix.lower() in (".json", ".jsonl")
     for piece in pieces:
         if is_json or (piece.strip() and _is_record(piece)):
-            raise call.error(f"{path} holds JSON records, where plain text is needed.")
+            raise call.error(
+                f"{path} holds JSON records, where plain text is needed. {cure}".strip()
+            )
         yield piece
         if piece.strip():
             break

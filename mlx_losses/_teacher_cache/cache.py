@@ -17,7 +17,7 @@ from .. import _ranks
 from .._arguments.call import Call
 from .._files.locking import locked
 from .._lm.examples import now
-from .._lm.logits import new_kv_cache
+from .._lm.kv_cache import ServedModel
 from .._lm.model_folder import ModelFolder
 from .._lm.package import progress
 from .._lm.vocabulary import Vocabulary
@@ -232,15 +232,13 @@ class TeacherCache:
         uses_kv_cache, model = teacher.needs_kv_cache, teacher.load()
         manifest = self._manifest = self._manifest or self._start(teacher, model, date)
         manifest.uses_kv_cache, manifest.date = uses_kv_cache, manifest.date or date
+        served = ServedModel(self._call, str(teacher), model, uses_kv_cache)
         shard: dict[str, mx.array] = {}
         for done, passage in enumerate(progress(passages, f"Caching {teacher.name}"), 1):
-            tokens = mx.array(np.frombuffer(passage.tokens, np.int32))
-            kv_cache = new_kv_cache(self._call, model, uses_kv_cache)
-            hidden = hidden_states(self._call, str(teacher), model, tokens, kv_cache)
-            hidden = hidden[passage.start :]
-            mx.eval(hidden := mx.contiguous(hidden))
+            tokens = np.frombuffer(passage.tokens, np.int32)
+            hidden = hidden_states(served, tokens, passage.start)
             number = len(shard) // 2
-            shard |= {f"tokens.{number}": tokens, f"hidden.{number}": hidden}
+            shard |= {f"tokens.{number}": mx.array(tokens), f"hidden.{number}": hidden}
             manifest.tokens += len(hidden)
             is_large = sum(array.nbytes for array in shard.values()) >= _MOST_SHARD_BYTES
             if (

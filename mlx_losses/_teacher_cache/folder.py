@@ -26,7 +26,7 @@ class Manifest:
     tokens: int = 0  # With a hidden state.
     files: dict[str, str] = field(default_factory=dict)  # The SHA-256 of each.
     # Version 1 has neither of these.
-    uses_kv_cache: bool | None = None  # Whether the teacher was run with one.
+    uses_kv_cache: bool | None = None  # Whether the teacher needs one, and so was given one.
     date: str | None = None  # That a chat template was given, so that it gives the same tokens.
 
     @property

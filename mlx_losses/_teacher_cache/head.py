@@ -7,12 +7,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from .._accuracy import Array
 from .._arguments.call import Call
 from .._arguments.hints import Hints
 from .._arguments.scaling import Scaling
 from .._lazy.logits import LogitsGraph
 from .._lazy.nodes import Matmul, Node, PerToken, RowOp, walk
 from .._lazy.rewrite import split_scaling
+from .._lm.kv_cache import ServedModel, steps_of
 from .._lm.logits import logits_of
 
 _QUANTIZATION_ARRAYS = ("scales", "biases")
@@ -78,13 +80,18 @@ class StoredHead:
         return logits if self.logit_scale == 1 else logits.astype(mx.float32) * self.logit_scale
 
 
-def hidden_states(
-    call: Call, name: str, model: nn.Module, tokens: mx.array, kv_cache: Any = None
-) -> mx.array:
-    """Returns what goes into the model's head, with one row for each of `tokens`."""
-    graph = LogitsGraph.read(call, logits_of(call, name, model, tokens[None], kv_cache), Hints())
-    (hidden,) = (node for node in walk([graph.root]) if isinstance(node, PerToken))
-    return hidden.array
+def hidden_states(served: ServedModel, tokens: Array, first: int = 0) -> mx.array:
+    """Evaluates what goes into the model's head, with a row for each token from `first` on."""
+
+    def of_step(logits: mx.array) -> mx.array:
+        graph = LogitsGraph.read(served.call, logits, Hints())
+        (hidden,) = (node for node in walk([graph.root]) if isinstance(node, PerToken))
+        mx.eval(rows := mx.contiguous(hidden.array))
+        return rows
+
+    steps = map(of_step, served.read(tokens, first, steps_of(len(tokens))))
+    mx.eval(states := mx.concatenate(list(steps)))
+    return states
 
 
 def _read_head(call: Call, name: str, model: nn.Module) -> tuple[Node, Scaling, str | None]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from .._arguments.call import Call
 from .._lm.examples import Example
-from .._lm.logits import logits_of, new_kv_cache
+from .._lm.kv_cache import new_kv_cache
+from .._lm.logits import logits_of
 from .._lm.model_folder import ModelFolder
 from .cache import Passage, TeacherCache
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "lora": "lora --model student --train --data",
     "dpo": "dpo --model student --data",
     "dwq": "dwq --model full --data-path",
+    "kld": "kld --reference student --bits 4 --data",
 }
 
 

@@ -12,10 +12,6 @@ import numpy as np
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlx_losses import __main__
-from mlx_losses._arguments.call import Call
-from mlx_losses._commands.kld import report
-
 from support import oracle, tiny_models
 from support.commands import attempt, contents, disk_full_at, refuse, succeed
 from support.processes import run
@@ -144,7 +140,7 @@ def test_a_full_cache_stands_for_the_reference(kld, here):
     first = kld(f"--reference mine {flags}")
     assert 0 <= first[0]["kl"]["max"] < 1e-6 < first[1]["kl"]["mean"] < first[2]["kl"]["mean"]
     assert first[0]["bytes"] > first[1]["bytes"] > first[2]["bytes"]
-    assert re.search(rf"\n3-bit +[\d.]+ +[\d.]+ +{first[2]['kl']['mean']:.6f}", kld.ended.out)
+    assert re.search(rf"\n\| 3-bit .* {first[2]['kl']['mean']:.6f} ± ", kld.ended.out)
     assert kld(flags) == kld(f"--reference mine {flags}") == first
 
     shutil.copy(here / "never starts/model.safetensors", here / "mine")
@@ -238,14 +234,12 @@ def test_one_window_has_no_error(kld):
 @pytest.mark.slow
 def test_the_plot_names_each_model(here):
     need_module("matplotlib")
-    flags = "--reference full --model 8-bit 3-bit --plot kl.svg"
-    with pytest.MonkeyPatch.context() as patch:  # In this process, as `lm` brings no matplotlib.
-        patch.setattr(sys, "argv", ["mlx_losses", *f"{KLD} {flags}".split()])
-        assert __main__.main() == 0
-    assert all(name in (here / "kl.svg").read_text() for name in ("8-bit", "3-bit"))
-    refuse(f"{KLD} {flags}", here, "--plot needs matplotlib")
-    with pytest.raises(ValueError, match="--plot needs a picture's name"):
-        report.check_can_plot(Call("kld"), here / "kl.docx")
+    flags = f"{KLD} --reference full --model 8-bit broken --bits 3 --kv-bits 4 --kv-group-size 32"
+    assert "gives NaN" in attempt(f"{flags} --plot kl.svg", here).err
+    assert all(name in (here / "kl.svg").read_text() for name in ("8-bit", "3-bit", "4-bit KV"))
+    refuse(f"{flags} --plot kl.docx", here, "--plot needs a picture's name")
+    without = "import sys; sys.modules['matplotlib.figure'] = None"
+    refuse(f"{flags} --plot kl.svg", here, "This needs matplotlib", without)
 
 
 @pytest.mark.parametrize(
@@ -282,7 +276,7 @@ def test_it_prints_any_text_on_an_ascii_terminal(tmp_path):
         ("--json full/config.json", "which belongs to --reference full"),
         ("--json link.json", "8-bit/tokenizer.json, which belongs to --model 8-bit"),
         ("--cache empty --json empty/manifest.json", "which belongs to --cache"),
-        ("--text chats.jsonl", "holds JSON records"),
+        ("--text chats.jsonl", "JSON records, where plain text is needed. Pass it as --data."),
         ("--text chats.txt", "holds JSON records"),
         ("--reference added --model less --text extra.txt", "has the token 'extra', with id 96"),
         ("--reference talkie --cache cache", "cannot be stored"),

@@ -61,6 +61,10 @@ CONFIGS = {
 OTHER_CONFIGS = {
     "qwen2": {"tie_word_embeddings": False},
     "talkie": {},
+    "mamba": {
+        **{"state_size": 4, "conv_kernel": 2, "time_step_rank": 4},
+        **{"use_bias": False, "use_conv_bias": True},
+    },
     "qwen3_moe": {
         **{"decoder_sparse_step": 1, "mlp_only_layers": [], "norm_topk_prob": True},
         "tie_word_embeddings": False,

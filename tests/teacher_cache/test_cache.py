@@ -12,6 +12,7 @@ import pytest
 
 import mlx_losses as ml
 from mlx_losses._arguments.call import Call
+from mlx_losses._lm.kv_cache import ServedModel
 from mlx_losses._lm.model_folder import ModelFolder
 from mlx_losses._teacher_cache import cache as module
 from mlx_losses._teacher_cache.cache import Passage, TeacherCache
@@ -67,7 +68,10 @@ def test_every_architectures_head_is_stored_exactly(back_end, tmp_path, name, mo
     head = StoredHead.of_model(CALL, name, model)
     mx.save_safetensors(tmp_path / "head.safetensors", head.arrays, head.metadata())
     head = StoredHead.from_file(*mx.load(tmp_path / "head.safetensors", return_metadata=True))
-    logits, want = head(hidden_states(CALL, name, model, tokens)), model(tokens[None])[0]
+    logits, want = (
+        head(hidden_states(ServedModel(CALL, name, model, False), np.array(tokens))),
+        model(tokens[None])[0],
+    )
     comparison = ml.compare(ml.lazy(logits), want, tokens)
     assert comparison.kl.max() < 1e-9
     assert_same_trees(logits, want, 1e-5)

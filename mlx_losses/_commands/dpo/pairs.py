@@ -1,15 +1,15 @@
 """Turns preference records into pairs of examples: a chosen answer, and a rejected one."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from ... import _ranks
-from ..._lm.examples import Example, Templater
+from ..._lm.chats import shared_length
+from ..._lm.examples import Example, Messages, Templater
 from ..._lm.records import Record, Records
 
 Pair: TypeAlias = tuple[Example, Example]
-Messages: TypeAlias = list[dict[str, Any]]
 
 _ANSWERS = ("chosen", "rejected")
 
@@ -43,14 +43,8 @@ def _pair(templater: Templater, record: Record) -> Pair:
     else:
         prompt, *both = _as_texts(templater, record, system)
     # A template may end a prompt in one way if it is still to be answered, and in another if not.
-    offset = _shared_length([prompt, *both])
+    offset = shared_length([prompt, *both])
     return templater.cut(record, both[0], offset), templater.cut(record, both[1], offset)
-
-
-def _shared_length(lists: list[list[Any]]) -> int:
-    """Returns how many first items all the lists have in common."""
-    columns = enumerate(zip(*lists, strict=False))
-    return next((i for i, c in columns if c.count(c[0]) < len(c)), min(map(len, lists)))
 
 
 def _as_chats(templater: Templater, record: Record, system: str) -> list[list[int]]:
@@ -63,7 +57,7 @@ def _as_chats(templater: Templater, record: Record, system: str) -> list[list[in
 
     chats = [messages(key, "assistant") for key in _ANSWERS]
     if all(chat[0]["role"] != "assistant" for chat in chats):  # Each repeats the prompt.
-        shared = _shared_length([chat[:-1] for chat in chats])
+        shared = shared_length([chat[:-1] for chat in chats])
         prompt, chats = chats[0][:shared], [chat[shared:] for chat in chats]
     else:
         prompt = [] if record.fields.get("prompt") is None else messages("prompt", "user")
@@ -71,10 +65,8 @@ def _as_chats(templater: Templater, record: Record, system: str) -> list[list[in
         raise templater.error(record, "the two answers need one prompt, and this has none")
     if system and prompt[0]["role"] != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
-    apply, tools = templater.tokenizer.apply_chat_template, record.fields.get("tools")
-    with templater.call.explaining(f"{record.place}: this record cannot be tokenized"):
-        asked = apply(prompt, tools=tools, add_generation_prompt=True)
-        return [asked, *(apply(prompt + chat, tools=tools) for chat in chats)]
+    asked = templater.chat(record, prompt, asks=True)
+    return [asked, *(templater.chat(record, prompt + chat) for chat in chats)]
 
 
 def _as_texts(templater: Templater, record: Record, system: str) -> list[list[int]]:

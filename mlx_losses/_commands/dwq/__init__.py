@@ -18,7 +18,8 @@ from ..._arguments.hints import Hints
 from ..._lazy.logits import LogitsGraph
 from ..._lm.batches import counted_targets
 from ..._lm.examples import Example, Templater, fingerprint, now
-from ..._lm.logits import evaluate_hidden_states, logits_of, new_kv_cache
+from ..._lm.kv_cache import new_kv_cache
+from ..._lm.logits import evaluate_hidden_states, logits_of
 from ..._lm.model_folder import ModelFolder
 from ..._lm.package import import_mlx_lm
 from ..._lm.records import Data

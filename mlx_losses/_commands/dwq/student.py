@@ -1,7 +1,7 @@
 """The quantized model that `dwq` trains: its scales and offsets, and what is not quantized."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from mlx.utils import tree_map
 from ..._arguments.call import Call
 from ..._lm.model_folder import ModelFolder
 from ..._lm.package import import_mlx_lm
+from ..._lm.quantization import GROUP_SIZES, open_quantized, quantized_layers, read_weights
 from ..._training.checkpoint import flat
 from ..._training.settings import Settings, flag_of
 
@@ -21,7 +22,7 @@ PATTERNS = (
     *("tokenizer*", "chat_template*", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.*", "merges.txt", "*tiktoken*", "README.md"),
 )
-_CHOICES = {"bits": (2, 3, 4, 5, 6), "group_size": (32, 64, 128)}
+_CHOICES = {"bits": (2, 3, 4, 5, 6), "group_size": GROUP_SIZES}
 
 
 class Student:
@@ -34,8 +35,7 @@ class Student:
             name, trust = args.quantized_model, args.trust_remote_code
             self.source = ModelFolder(call, "--quantized-model", name, trust)
             teacher.vocabulary.check_agrees(call, self.source.vocabulary)
-        self.model, self._config = self.source.open()
-        if args.quantized_model:
+            self.model, self._config = self.source.open()
             self._check_quantized(settings)
         else:
             self._quantize(args.bits, args.group_size)
@@ -43,14 +43,9 @@ class Student:
             layer.unfreeze(keys=["scales", "biases"], recurse=False)
         self._stored_types = tree_map(lambda array: array.dtype, self.model.trainable_parameters())
 
-    def _affine_layers(self) -> list[Any]:
-        parts = self.model.modules()
-        return [
-            part for part in parts if getattr(part, "mode", None) == "affine" and "scales" in part
-        ]
-
     def _trainable_layers(self) -> list[Any]:
-        return [layer for layer in self._affine_layers() if layer.bits < 8]
+        layers = quantized_layers(self.model)
+        return [layer for layer in layers if layer.mode == "affine" and layer.bits < 8]
 
     def _check_quantized(self, settings: Settings) -> None:
         if "quantization" not in self._config:
@@ -72,18 +67,8 @@ class Student:
             if value not in choices:
                 why = ", at which nothing is trained" if key == "bits" and value == 8 else ""
                 raise call.error(f"{flag_of(key)} must be one of {choices}, not {value}{why}.")
-        if self._affine_layers():
-            raise call.error(
-                f"--bits {bits} would not apply, as {self.source} is quantized already. Pass the "
-                "full model as --model, or a student as --quantized-model."
-            )
-        with redirect_stdout(None):
-            quantize = import_mlx_lm(call, "utils").quantize_model
-            _, self._config = quantize(self.model, self._config, group_size, bits)
-        if not self._trainable_layers():
-            raise call.error(
-                f"--bits {bits} with --group-size {group_size} fits no layer of {self.source}."
-            )
+        cure = "Pass the full model as --model, or a student as --quantized-model."
+        self.model, self._config = open_quantized(call, self.source, bits, group_size, cure)
 
     def needed_bytes(self) -> int:
         """Estimates the model, and two checkpoints: one is whole before the other is dropped."""
@@ -96,9 +81,7 @@ class Student:
         self.model.update(
             tree_map(lambda x: x.astype(mx.float32), self.model.trainable_parameters())
         )
-        with self._call.explaining(f"{self.source} cannot be loaded"):
-            for array in flat(self.model.parameters()).values():
-                mx.eval(array)  # One by one, so that the full weights are never all in memory.
+        read_weights(self._call, str(self.source), self.model)
 
     def as_stored(self) -> Any:
         """Returns the trained parameters in the types that they are saved in."""

@@ -5,139 +5,148 @@ The reference runs first, into a teacher cache. Then each model runs alone, besi
 
 import argparse
 import gc
+import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import mlx.core as mx
-import numpy as np
 
-from ... import LazyLogits, compare
-from ..._accuracy import Array
 from ..._arguments.call import Call
-from ..._arguments.hints import Hints
-from ..._files.writing import replace_file, spare_inputs
-from ..._lazy.logits import LogitsGraph
-from ..._lm.logits import logits_of, new_kv_cache
+from ..._files.writing import replace_file
+from ..._lm.kv_cache import KvQuantization, ServedModel
 from ..._lm.model_folder import ModelFolder
-from ..._lm.package import progress
+from ..._lm.package import import_mlx_lm, progress
+from ..._lm.quantization import read_weights
+from ..._lm.records import Data
 from ..._lm.vocabulary import shared_classes
 from ..._teacher_cache.folder import Folder
-from . import report
+from . import candidates, options, plot, report
+from .candidates import Candidate
 from .reference import Reference
-from .statistics import Fields, summarize
-from .text import Windows
+from .scoring import Fields, Read, as_fields, score
+from .statistics import Result, paired_difference, summarize
 
 
 def main(args: argparse.Namespace) -> int:
+    call = Call("kld")
+    options.check(call, args)
     with tempfile.TemporaryDirectory() as scratch:
-        _run(Call("kld"), args, Path(scratch))
+        _Run(call, args, Path(scratch)).judge_all()
     return 0
 
 
-def _run(call: Call, args: argparse.Namespace, scratch: Path) -> None:
-    _check_options(call, args)
-    models = [ModelFolder(call, "--model", name, args.trust_remote_code) for name in args.model]
-    reference = Reference(call, args, models[0], scratch)
-    cache, every_model = reference.cache, [*filter(None, [reference.source]), *models]
-    _check_outputs(call, args, every_model)
-    for model in every_model:
-        cache.vocabulary.check_agrees(call, model.vocabulary)
-        model.warn_if_too_long(args.context, f"--context is {args.context}")
-    windows = reference.cut_text()
-    shared = [_shared_classes(call, model, reference, windows) for model in models]
+class _Run:
+    """Making one checks all that can be checked. It loads no model, and changes no file."""
 
-    reference_logits = reference.prepare(windows)
-    print(report.heading(cache.model, windows), flush=True)
-    results, faults = [], []
-    for model, classes in zip(models, shared, strict=True):
-        uses_kv_cache = model.needs_kv_cache and not reference.is_outdated
-        fields = _score(call, model, uses_kv_cache, reference_logits, classes, windows)
-        gc.collect()
-        results.append(
-            {"model": model.name, "reference": cache.model, "bytes": model.weight_bytes}
-            | summarize(fields, windows)
-        )
-        print(report.describe(results[-1]), flush=True)
-        for name, field in [(model, "prediction"), ("The reference", "reference_prediction")]:
+    def __init__(self, call: Call, args: argparse.Namespace, scratch: Path) -> None:
+        self.call, self.args, source = call, args, None
+        if args.reference:
+            source = ModelFolder(call, "--reference", args.reference, args.trust_remote_code)
+        self.candidates = candidates.listed(call, args, source)
+        folders = [*filter(None, [source]), *(each.source for each in self.candidates)]
+        self.reference = Reference(call, args, source, folders[0], scratch)
+        self._check_outputs(source)
+        for folder in dict.fromkeys(folders):
+            self.reference.cache.vocabulary.check_agrees(call, folder.vocabulary)
+        self.corpus = self.reference.read_corpus(folders)
+        for folder in dict.fromkeys(folders):
+            folder.warn_if_too_long(self.corpus.context, f"here reads {self.corpus.context}")
+        self.classes = {folder: self._shared_classes(folder) for folder in dict.fromkeys(folders)}
+        self.quantizations = [KvQuantization(bits, args.kv_group_size) for bits in args.kv_bits]
+        if self.quantizations and self.reference.is_outdated:
+            raise call.error(f"{self.reference.cache.outdated} --kv-bits needs --reference.")
+        for candidate in self.candidates if self.quantizations else ():
+            candidate.check_kv_cache(call, self.quantizations)
+
+    def judge_all(self) -> None:
+        args, corpus, name = self.args, self.corpus, self.reference.cache.model
+        reference = self.reference.prepare(corpus)
+        report.show(report.heading(name, corpus))
+        results: list[Result] = []
+        faults: list[str] = []
+        before = None
+        for candidate in self.candidates:
+            for flag, facts, fields in self._judge(candidate, reference):
+                difference = before and paired_difference(fields, before, corpus, results[-1])
+                results.append(
+                    facts | summarize(fields, corpus) | {"paired_difference": difference}
+                )
+                before = fields
+                report.show(report.describe(results[-1]))
+                faults += self._faults(flag, fields)
+                if args.json:  # After each model, so that a failure of the next loses nothing.
+                    self._write(args.json, lambda file: file.write(report.as_json(results)))
+            gc.collect()
+        report.show(report.table(results, corpus, Path(args.data or args.text).name))
+        if args.plot:
+            self._write(args.plot, lambda file: plot.draw(results, file, args.plot.suffix))
+        if faults:
+            raise self.call.error(" ".join(dict.fromkeys(faults)))
+
+    def _judge(
+        self, candidate: Candidate, reference: Read
+    ) -> Iterator[tuple[str, dict[str, Any], Fields]]:
+        """Loads one model, and yields its flags, facts and fields with each kind of KV cache."""
+        call, source, is_outdated = self.call, candidate.source, self.reference.is_outdated
+        needs_kv_cache = source.needs_kv_cache and not is_outdated
+        mx.clear_cache()  # Its buffers may be those of a model that has just been dropped.
+        read_weights(call, candidate.flag, model := candidate.open())
+        for kv in [None, *self.quantizations]:
+            name = candidate.name + (f", {kv.bits}-bit KV" if kv else "")
+            flag = candidate.flag + (f" with --kv-bits {kv.bits}" if kv else "")
+            served = ServedModel(call, flag, model, needs_kv_cache, kv)
+            scores = [
+                score(served, reference, sample, self.classes[source], is_outdated)
+                for sample in progress(self.corpus.samples, name)
+            ]
+            facts = {
+                "model": name,
+                "reference": self.reference.cache.model,
+                "bytes": candidate.bytes,
+                "bits_per_weight": import_mlx_lm(call, "utils").compute_bits_per_weight(model),
+                "bits": candidate.bits,
+                "group_size": candidate.bits and self.args.group_size,
+                "kv_bits": kv and kv.bits,
+                "kv_group_size": kv and kv.group_size,
+            }
+            yield flag, facts, as_fields(scores)
+
+    def _faults(self, flag: str, fields: Fields) -> Iterator[str]:
+        for name, field in [(flag, "prediction"), ("The reference", "reference_prediction")]:
             if count := (fields[field] < 0).sum():
-                faults.append(f"{name} gives NaN at {count} of {fields[field].size} positions.")
-        if args.json:  # After each model, so that a failure of the next loses nothing.
-            _write(call, args.json, lambda file: file.write(report.as_json(results).encode()))
-    if len(results) > 1:
-        print(report.table(results))
-    if args.plot:
-        _write(call, args.plot, lambda file: report.plot(results, file, args.plot.suffix))
-    if faults:
-        raise call.error(" ".join(dict.fromkeys(faults)))
+                yield f"{name} gives NaN at {count} of {fields[field].size} positions."
+        most, mean = self.args.max_kl, fields["kl"].mean()
+        if most is not None and not (math.isfinite(mean) and mean <= most):
+            yield f"{flag} has a mean KL of {mean:.6g}, and --max-kl is {most:g}."
 
+    def _check_outputs(self, source: ModelFolder | None) -> None:
+        call, args = self.call, self.args
+        models = {str(source): source.files} if source else {}
+        models |= {candidate.flag: candidate.files for candidate in self.candidates}
+        others = {"--cache": Folder(call, args.cache).files if args.cache else []}
+        if args.data:
+            others["the data"] = Data(call, "--data", args.data).files
+        else:
+            others["the text"] = [args.text]
+        options.check_outputs(call, args, models, others)
 
-def _check_options(call: Call, args: argparse.Namespace) -> None:
-    if not (args.reference or args.cache):
-        raise call.error("Pass --reference, or the --cache of an earlier run.")
-    for flag, value, least in [("--context", args.context, 3), ("--chunks", args.chunks, 1)]:
-        if value is not None and value < least:
-            raise call.error(f"{flag} must be at least {least}, not {value}.")
-    for flag, path in [("--json", args.json), ("--plot", args.plot)]:
-        if path and (path.is_dir() or not path.resolve().parent.is_dir()):
-            raise call.error(f"{flag} needs a file in a folder that exists, not {path}.")
-    if args.plot:
-        report.check_can_plot(call, args.plot)
-
-
-def _check_outputs(call: Call, args: argparse.Namespace, models: list[ModelFolder]) -> None:
-    inputs = {str(model): [f for f in model.files if not report.is_report(f)] for model in models}
-    inputs |= {
-        "the text": [args.text],
-        "--cache": Folder(call, args.cache).files if args.cache else [],
-    }
-    for flag, path in [("--json", args.json), ("--plot", args.plot)]:
-        if path:
-            spare_inputs(call, f"{flag} {path}", [path], inputs)
-            inputs[flag] = [path]
-            with call.explaining(f"{path} cannot be written"):
-                if path.is_file() or not path.exists():
-                    tempfile.TemporaryFile(dir=path.resolve().parent).close()
-
-
-def _shared_classes(
-    call: Call, model: ModelFolder, reference: Reference, windows: Windows
-) -> int | None:
-    """Returns how many classes are compared, if not all. They must cover the text."""
-    cache = reference.cache
-    classes = shared_classes(call, cache.vocabulary, cache.classes, model.vocabulary, model.classes)
-    if (largest := int(windows.tokens.max())) >= (count := classes or model.classes):
-        raise call.error(
-            f"The text has the token {windows.decode(largest)!r}, with id {largest}, and {model} "
-            f"shares only {count} classes with the reference."
+    def _shared_classes(self, model: ModelFolder) -> int | None:
+        """Returns how many classes are compared, if not all. They must cover every token."""
+        call, cache, corpus = self.call, self.reference.cache, self.corpus
+        classes = shared_classes(
+            call, cache.vocabulary, cache.classes, model.vocabulary, model.classes
         )
-    return classes
+        largest = max(max(each.inputs.max(), each.targets.max()) for each in corpus.samples)
+        if largest >= (count := classes or model.classes):
+            raise call.error(
+                f"The {'data' if self.args.data else 'text'} has the token "
+                f"{corpus.decode(largest)!r}, with id {largest}, and {model} shares only {count} "
+                "classes with the reference."
+            )
+        return classes
 
-
-def _write(call: Call, path: Path, write: Callable[[BinaryIO], object]) -> None:
-    with call.explaining(f"{path} cannot be written"):
-        replace_file(path, write)
-
-
-def _score(
-    call: Call,
-    source: ModelFolder,
-    uses_kv_cache: bool,
-    reference_logits: Callable[[Array], mx.array],
-    classes: int | None,
-    windows: Windows,
-) -> Fields:
-    """Loads one model, and returns each field of `compare` for every counted token."""
-    model = source.load()
-    comparisons: list[Fields] = []
-    for tokens in progress(windows.tokens, source.name):
-        inputs, targets = tokens[:-1], tokens[windows.start + 1 :]
-        kv_cache = new_kv_cache(call, model, uses_kv_cache)
-        logits = logits_of(call, str(source), model, mx.array(inputs[None]), kv_cache)
-        both = logits[0, windows.start :], reference_logits(inputs)
-        own, theirs = (LazyLogits(LogitsGraph.read(call, x[:, :classes], Hints())) for x in both)
-        comparison = compare(own, theirs, targets)
-        mx.eval(comparison)
-        comparisons.append({name: np.array(x, np.float64) for name, x in vars(comparison).items()})
-    return {name: np.stack([each[name] for each in comparisons]) for name in comparisons[0]}
+    def _write(self, path: Path, write: Callable[[BinaryIO], object]) -> None:
+        with self.call.explaining(f"{path} cannot be written"):
+            replace_file(path, write)

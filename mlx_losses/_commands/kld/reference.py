@@ -1,7 +1,8 @@
 """The reference of `kld`: a teacher cache where that can be, and otherwise a second model."""
 
 import argparse
-from collections.abc import Callable
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import mlx.core as mx
@@ -9,57 +10,78 @@ import mlx.core as mx
 from ... import _ranks
 from ..._accuracy import Array
 from ..._arguments.call import Call
+from ..._lm.examples import Templater, now
+from ..._lm.kv_cache import ServedModel
 from ..._lm.model_folder import ModelFolder
+from ..._lm.records import Data
 from ..._lm.text import start_token
 from ..._teacher_cache.cache import Passage, TeacherCache
 from ..._teacher_cache.head import StoredHead
-from ..._teacher_cache.teacher import LiveTeacher
-from .text import Windows
+from .corpus import Corpus, of_records, of_text
+from .scoring import Read
+
+_WINDOW = 512
 
 
 class Reference:
-    """Making one loads no weight. `scratch` takes the cache if the user keeps none."""
+    """Making one loads no weight.
+
+    `like` lends its tokenizer and architecture. `scratch` takes the cache if the user keeps none.
+    """
 
     def __init__(
-        self, call: Call, args: argparse.Namespace, like: ModelFolder, scratch: Path
+        self,
+        call: Call,
+        args: argparse.Namespace,
+        source: ModelFolder | None,
+        like: ModelFolder,
+        scratch: Path,
     ) -> None:
-        self._call, self._args, self.source = call, args, None
-        if args.reference:
-            self.source = ModelFolder(call, "--reference", args.reference, args.trust_remote_code)
-        self.cache = TeacherCache(call, args.cache or scratch, self.source, "--reference")
-        self._tokenizer = (self.source or like).tokenizer
+        self._call, self._args, self._source, self._like = call, args, source, like
+        self.cache = TeacherCache(call, args.cache or scratch, source, "--reference")
         # If so, the models too must run without a KV cache, to be comparable.
         self.is_outdated = self.cache.is_outdated(like)
-        if self.is_outdated and self.source:
+        if self.is_outdated and source:
             _ranks.warn(call, f"{self.cache.outdated} It is not used, and stays as it is.")
-            self.cache = TeacherCache(call, scratch, self.source, "--reference")
+            self.cache = TeacherCache(call, scratch, source, "--reference")
             self.is_outdated = False
         elif self.is_outdated:
             _ranks.warn(
                 call, f"{self.cache.outdated} So are these figures. Pass --reference for true ones."
             )
+        self._date = self.cache.date or now()
 
-    def cut_text(self) -> Windows:
-        def cut(start: int | None) -> Windows:
-            args = self._args
-            return Windows.cut(
-                self._call, self._tokenizer, start, args.text, args.context, args.chunks
-            )
+    def read_corpus(self, models: list[ModelFolder]) -> Corpus:
+        """Tokenizes the text or the data as the reference does, for all these models."""
+        call, args, tokenizer = self._call, self._args, self._like.tokenizer
+        if args.data:
+            longest = args.context or min(model.context or sys.maxsize for model in models)
+            templater = Templater(call, self._like, self._date, longest)
+            return of_records(templater, Data(call, "--data", args.data), args.chunks)
 
-        windows = cut(start_token(self._tokenizer))
-        if self.source or self.cache.holds(windows.passages):
-            return windows
+        def cut(start: int | None) -> Corpus:
+            return of_text(call, tokenizer, start, args.text, args.context or _WINDOW, args.chunks)
+
+        corpus = cut(start_token(tokenizer))
+        if self._source or self.cache.holds(corpus.passages):
+            return corpus
         # A cache of format version 1 lacks a start token that only the chat template names.
-        return plain if self.cache.holds((plain := cut(None)).passages) else windows
+        return plain if self.cache.holds((plain := cut(None)).passages) else corpus
 
-    def prepare(self, windows: Windows) -> Callable[[Array], mx.array]:
-        """Returns a function from a window's inputs to the logits of the positions that count."""
-        if self.source and not self._args.cache and not self._can_be_stored(self.source):
-            teacher = LiveTeacher.load(self._call, self.source)
-            return lambda inputs: teacher.logits(mx.array(inputs[None]))[0, windows.start :]
-        cache = self.cache
-        cache.fill(windows.passages)
-        return lambda inputs: cache.head(cache.hidden(Passage.of(inputs, windows.start)))
+    def prepare(self, corpus: Corpus) -> Read:
+        """Runs the reference if it can be stored, and returns what gives its logits."""
+        source = self._source
+        if source and not self._args.cache and not self._can_be_stored(source):
+            needs_kv_cache = source.needs_kv_cache  # This may load a copy, which is then gone.
+            return ServedModel(self._call, str(source), source.load(), needs_kv_cache).read
+        self.cache.fill(corpus.passages, self._date)
+        return self._read_stored
+
+    def _read_stored(self, tokens: Array, first: int, steps: list[slice]) -> Iterator[mx.array]:
+        hidden = self.cache.hidden(Passage.of(tokens, first))
+        for step in steps:
+            if first < step.stop:
+                yield self.cache.head(hidden[max(step.start - first, 0) : step.stop - first])
 
     def _can_be_stored(self, source: ModelFolder) -> bool:
         model, _ = source.open()

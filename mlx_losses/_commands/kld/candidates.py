@@ -1,0 +1,97 @@
+"""The models that `kld` judges: folders, and the reference with adapters or quantized in memory."""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ... import _ranks
+from ..._arguments.call import Call
+from ..._lm.kv_cache import KvQuantization, quantized_kv_cache
+from ..._lm.logits import logits_of
+from ..._lm.model_folder import ModelFolder
+from ..._lm.package import import_mlx_lm
+from ..._lm.quantization import open_quantized, weights_of
+from ..._training import adapters, checkpoint, output
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str  # For the report.
+    flag: str  # As the command line asked for it, for messages.
+    source: ModelFolder  # Whose tokenizer and architecture it has.
+    open: Callable[[], Any]  # Returns the model, with no weight read yet.
+    files: list[Path]
+    bytes: int
+    bits: int | None = None  # If it is quantized in memory.
+
+    def check_kv_cache(self, call: Call, quantizations: list[KvQuantization]) -> None:
+        """Raises unless the model runs with each of these caches. Nothing is evaluated."""
+        model = self.open()
+        for each in quantizations:
+            flags = f"--kv-bits {each.bits} and --kv-group-size {each.group_size}"
+            with call.explaining(f"The KV cache of {self.flag} cannot be quantized with {flags}"):
+                cache = quantized_kv_cache(call, model, each)
+                logits_of(call, self.flag, model, mx.array([[0, 0]]), cache)
+
+
+def listed(call: Call, args: argparse.Namespace, reference: ModelFolder | None) -> list[Candidate]:
+    """Returns them in the order of the report. Each is checked, and none is loaded."""
+
+    def base(flag: str) -> ModelFolder:
+        if reference is None:
+            raise call.error(f"{flag} needs the reference's weights. Pass --reference.")
+        return reference
+
+    candidates = []
+    for name in args.model:
+        if _holds_adapters(Path(name)):
+            candidates.append(_adapted(call, base(f"--model {name}, a folder of adapters,"), name))
+        else:
+            candidates.append(_whole(ModelFolder(call, "--model", name, args.trust_remote_code)))
+    candidates += [_quantized(call, base("--bits"), bits, args.group_size) for bits in args.bits]
+    return candidates or [_whole(base("--kv-bits without a --model"))]
+
+
+def _whole(source: ModelFolder) -> Candidate:
+    size = source.weight_bytes
+    return Candidate(source.name, str(source), source, lambda: source.open()[0], source.files, size)
+
+
+def _quantized(call: Call, source: ModelFolder, bits: int, group_size: int) -> Candidate:
+    def open_model() -> Any:
+        return open_quantized(call, source, bits, group_size, "Pass the full model.")[0]
+
+    size = sum(array.nbytes for array in weights_of(open_model()))
+    name = f"{source.name}, {bits}-bit"
+    return Candidate(name, f"--bits {bits}", source, open_model, [], size, bits)
+
+
+def _holds_adapters(folder: Path) -> bool:
+    has_some = any((folder / name).exists() for name in (adapters.CONFIG, adapters.WEIGHTS))
+    return has_some and not any(folder.glob("model*.safetensors"))
+
+
+def _adapted(call: Call, source: ModelFolder, name: str) -> Candidate:
+    flag, folder = f"--model {name}", Path(name)
+    for needed in (adapters.CONFIG, adapters.WEIGHTS):
+        if not (folder / needed).is_file():
+            raise call.error(f"{flag} lacks {needed}, so it holds no adapters in mlx-lm's format.")
+
+    def open_model() -> Any:
+        model, _ = source.open()
+        with call.explaining(f"{flag} does not fit {source}, or is broken"):
+            import_mlx_lm(call, "utils").load_adapters(model, name)
+        return model.eval()  # New layers are in training mode, with their dropout.
+
+    size = sum(array.nbytes for array in weights_of(open_model()))
+    trained_on = json.loads((folder / adapters.CONFIG).read_bytes()).get("model")
+    if trained_on and Path(str(trained_on)).resolve().name != Path(source.name).resolve().name:
+        _ranks.warn(call, f"{flag} was trained on {trained_on}, and is put on {source}.")
+    patterns = *adapters.PATTERNS, checkpoint.NAME, output.METRICS
+    files = [path for pattern in patterns for path in folder.glob(pattern)]
+    return Candidate(name, flag, source, open_model, files, size)
