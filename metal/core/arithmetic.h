@@ -8,6 +8,10 @@ INLINE float lowest() {
   return -3.40282347e38f;
 }
 
+INLINE bool all_finite(Lanes x) {
+  return !any(x - x != 0.0f);
+}
+
 // Returns weight * value, but 0 for a weight of 0 even if the value is
 // infinite or NaN. So a class without probability never counts.
 template <typename Value>
@@ -26,12 +30,12 @@ INLINE Value log_quotient(Value top, Value bottom, Value difference) {
 }
 
 // Returns log(a / b) from a - b and a + b, for a ratio between 0.4 and 2.5. It
-// is 2 atanh of their quotient, by a fit that is good to 4e-9.
+// is 2 atanh of their quotient, by a fit that is good to 7e-8.
 INLINE Pack log_of_near_ratio(Pack difference, Pack sum) {
   const Pack s = difference * reciprocal(sum);
   const Pack square = s * s;
-  Pack fit = (square * 0.299494505f + 0.195650101f) * square + 0.288304716f;
-  fit = (fit * square + 0.399891824f) * square + 0.666668117f;
+  Pack fit = (square * 0.329796612f + 0.267586768f) * square + 0.401153326f;
+  fit = fit * square + 0.666644216f;
   return (fit * square + 2.0f) * s;
 }
 

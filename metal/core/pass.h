@@ -20,7 +20,12 @@ struct Pass {
     first.start += step;
   }
 
-  // The slot after the batch is that of the single pack.
+  // The slot after the batch is that of the single pack. A full batch has none.
+  INLINE bool has_slot(int slot) const thread {
+    const Cursor last = at(kBatch - 1);
+    return slot < kBatch || kBatch == 0 || !last.more();
+  }
+
   INLINE Cursor at(int slot) const thread {
     const Cursor batch{
         first.start, first.stride, has_batches ? first.length : 0};
@@ -29,12 +34,8 @@ struct Pass {
     }
     int start = first.start;
     if (kBatch > 0 && has_batches) {
-      if (batch.fills_slot(kBatch - 1)) {
-        start = first.length;
-      } else {
-        UNROLL for (int i = 0; i < kBatch - 1; ++i) {
-          start += first.start < 0 || batch.fills_slot(i) ? first.stride : 0;
-        }
+      UNROLL for (int i = 0; i < kBatch - 1; ++i) {
+        start += first.start < 0 || batch.fills_slot(i) ? first.stride : 0;
       }
     }
     return Cursor{start, first.stride, first.length};
@@ -65,5 +66,6 @@ INLINE Pass<kBatch> pass_from(Cursor first, bool aligned, bool backwards) {
 #define FOR_PACKS(cursor, pass)                                                \
   for (Pass<Row::kBatch> steps = pass; steps.more(); steps.next())             \
     UNROLL for (int slot = 0; slot <= Row::kBatch; ++slot)                     \
-      if (Cursor cursor = steps.at(slot))
+      if (steps.has_slot(slot))                                                \
+        if (Cursor cursor = steps.at(slot))
 // clang-format on

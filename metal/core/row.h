@@ -157,6 +157,12 @@ class Row {
     return for_softcap(cursor, x, params->targets_cap_infinity);
   }
 
+  // Call this before reading both. Their loads are then in flight together.
+  INLINE void fetch_both(Cursor cursor) thread {
+    inputs_reader.fetch(cursor, buffers.inputs);
+    targets_reader.fetch(cursor, buffers.targets);
+  }
+
   // `operand` is kInputs or kTargets.
   INLINE Scaling scaling_of(Buffer operand) const thread {
     const bool of_inputs = operand == kInputs;

@@ -74,7 +74,6 @@ struct Scaling {
     return exp2(x * (scale * kLog2E));
   }
 
- private:
   INLINE bool has_softcap() const thread {
     return tanh_scale > 0.0f;
   }

@@ -63,9 +63,14 @@ struct Softmax {
     return classes.exps * (1.0f / sum());
   }
 
-  // Marks the class that holds over half the probability, if there is one.
+  // Only a class with over two thirds of the probability has an exp above this.
+  // Its exp is 1, and any other is below a half.
+  INLINE float confident_exp() const thread {
+    return sum_without_max < 0.5f ? 0.75f : kInfinity;
+  }
+
   INLINE Mask is_confident(SoftmaxPack classes) const thread {
-    return classes.offset == (sum_without_max < 1.0f ? 0.0f : kNaN);
+    return confident_exp() < classes.exps;
   }
 };
 

@@ -17,10 +17,17 @@ struct SoftmaxVjp {
       SoftmaxPack classes,
       Pack g,
       float cotangent) const thread {
-    const Pack by_scores = where(
-        softmax.is_confident(classes),
-        (confident * softmax.sum_without_max - others) / softmax.sum(),
-        g - weigh(softmax.probs(classes), filled(sum())));
+    const float share = sum() / softmax.sum();
+    Pack by_scores = g - classes.exps * share;
+    // Under an infinite sum, every pack needs `weigh`.
+    const float limit =
+        abs(share) < kInfinity ? softmax.confident_exp() : -1.0f;
+    if (RARELY(any(limit < lane_max(classes.exps)))) {
+      by_scores = where(
+          softmax.is_confident(classes),
+          (confident * softmax.sum_without_max - others) / softmax.sum(),
+          g - weigh(classes.exps, filled(share)));
+    }
     return softmax.scaling.softcap_vjp(
         by_scores * (cotangent * softmax.scaling.grad_scale()),
         classes.cap_derivative);
@@ -61,8 +68,8 @@ struct SoftmaxVjpReducer {
   Sum others;
 
   INLINE void add(Softmax softmax, SoftmaxPack classes, Pack g) thread {
-    const Mask is_confident = softmax.is_confident(classes);
-    if (any(is_confident)) {
+    if (RARELY(any(softmax.confident_exp() < lane_max(classes.exps)))) {
+      const Mask is_confident = softmax.is_confident(classes);
       confident.add(where(is_confident, g, 0.0f));
       g = where(is_confident, 0.0f, g);
     }

@@ -11,6 +11,9 @@ enum { kLanes = 1, kPackWidth = 8 };
     __VA_ARGS__;                                \
   }
 
+// Marks a branch for the CPU's compiler. A GPU has no use for that.
+#define RARELY(condition) (condition)
+
 static constant constexpr bool kAlignsPacks = true;
 static constant constexpr bool kReversesSecondPass = true;
 

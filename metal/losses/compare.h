@@ -34,13 +34,13 @@ INLINE void compare(thread Row& row) {
   Sum distance;
   FOR_PACKS(cursor, row.pass()) {
     const PairPack c = pair.at(row, cursor);
-    forward.add(c.kl_terms());
-    reverse.add(-weigh(c.q, c.log_ratio) - c.excess);
+    forward.add(pair.kl_sum(c));
+    reverse.add(-weigh(c.q * pair.unit, c.log_ratio) - c.excess * pair.unit);
     distance.add(abs(c.excess));
   }
   results[kForwardKl] = at_least_zero(row.reduce(forward));
   results[kReverseKl] = at_least_zero(row.reduce(reverse));
-  results[kTotalVariation] = 0.5f * row.reduce(distance);
+  results[kTotalVariation] = 0.5f * row.reduce(distance) * pair.unit;
 
   UNROLL for (int column = 0; column < kComparisonColumns; ++column) {
     const float ignored = column >= kInputsPrediction ? -1.0f : 0.0f;

@@ -8,23 +8,26 @@ INLINE void kl_logits(thread Row& row) {
   const auto pair = find_softmaxes(row, anchors, has_third_pass);
   const Scaling scaling = row.scaling_of(kInputs);
   const float cotangent = row.cotangent();
-  const float factor = cotangent * scaling.grad_scale();
+  const float factor = cotangent * scaling.grad_scale() * pair.unit;
   const float anchor = has_third_pass ? anchors.reduce(row, scaling) : 0.0f;
 
+  // Two loops, as in the first pass.
   Sum sum;
-  SoftmaxVjpReducer vjp_sums;
-  FOR_PACKS(cursor, row.pass()) {
-    const Pack x = row.inputs(cursor);
-    const PairPack c = pair.at(cursor, x, row.targets(cursor));
-    sum.add(c.kl_terms());
-    if (has_third_pass) {
-      vjp_sums.add(
-          pair.of_targets, c.targets, pair.anchored_terms(c, x, anchor));
-    } else if (row.params->inputs_grad) {
+  FOR_PACKS(cursor, row.pass(!has_third_pass)) {
+    const PairPack c = pair.at(row, cursor);
+    sum.add(pair.kl_sum(c));
+    if (row.params->inputs_grad) {
       row.set_inputs_grad(
           cursor,
           scaling.softcap_vjp(c.excess * factor, c.inputs.cap_derivative));
     }
+  }
+  SoftmaxVjpReducer vjp_sums;
+  FOR_PACKS(cursor, row.same_pass(has_third_pass)) {
+    const Pack x = row.inputs(cursor);
+    const PairPack c = pair.at(cursor, x, row.targets(cursor));
+    sum.add(pair.kl_sum(c));
+    vjp_sums.add(pair.of_targets, c.targets, pair.anchored_terms(c, x, anchor));
   }
   const float loss = at_least_zero(row.reduce(sum));
   row.set_result(counted ? loss : 0.0f);

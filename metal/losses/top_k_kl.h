@@ -79,7 +79,7 @@ INLINE void top_k_kl(thread Row& row) {
   for (Cursor cursor = row.top_k_pass(); cursor.more(); cursor.next()) {
     const TopKPack listed = row.top_k(cursor);
     const PairPack c = pair.at(cursor, listed.logits, listed.log_probs);
-    inner.add(c.kl_terms());
+    inner.add(pair.kl_sum(c));
   }
   const float loss = outer.listed_mass * row.reduce(inner) + outer.value;
   row.set_result(counted ? at_least_zero(loss) : 0.0f);
@@ -106,7 +106,8 @@ INLINE void top_k_kl(thread Row& row) {
       const Pack by_score = c.excess * outer.listed_mass + c.q * outer.excess;
       grad = where(
           cursor.is_at(walk.position),
-          scaling.softcap_vjp(by_score * factor, c.inputs.cap_derivative),
+          scaling.softcap_vjp(
+              by_score * (factor * pair.unit), c.inputs.cap_derivative),
           grad);
     }
     row.set_inputs_grad(cursor, grad);

@@ -49,15 +49,14 @@ def test_the_launch_bounds_limit_the_registers():
     [
         ("cross-entropy", 19),
         ("cross-entropy, softcap", 64),
-        ("KL from logits", 52),
-        ("JS from logits", 140),
+        ("KL from logits", 39),
+        ("JS from logits", 110),
     ],
 )
 def test_instructions_per_element(name, most):
     _, counts = count_kernel(name)
     assert most / 2 < sum(counts.per_element) <= most
-    if "cross-entropy" in name:
-        assert counts.loads_in_flight == 4
+    assert counts.loads_in_flight == 4
 
 
 @pytest.mark.parametrize("major", TOOLKITS)

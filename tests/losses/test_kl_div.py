@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -127,6 +128,37 @@ def test_close_distributions(back_end, space, reduction):
     logits = normal((2, 5000))
     nearby = logits + normal((2, 5000), 0.05, seed=1)
     check_kl_div(back_end, in_space(logits, space), in_space(nearby, space), space, reduction)
+
+
+@pytest.mark.parametrize("name", ["kl_div", "js_div"])
+@on_every_back_end
+def test_every_distance_and_confidence(back_end, name):
+    """A kernel picks its arithmetic by how far apart a row's two best probabilities are."""
+    noise, lead = np.meshgrid(np.geomspace(1e-4, 3, 12), [0, 6, 10, 16])
+    targets = normal((noise.size, 700), 1)
+    targets[:, 333] += mx.array(lead.ravel())
+    inputs = targets - 7 + normal(targets.shape, 1, seed=1) * mx.array(noise.reshape(-1, 1))
+    inputs[::2, 600:650] = targets[::2, 590:650] = -mx.inf
+    inputs[::2, 590:600] = -1e9
+    loss_of = partial(getattr(ml, name), space="logits")
+    (loss,), (grad,) = mx.vjp(lambda x: loss_of(x, targets), [inputs], [mx.ones(noise.size)])
+    arrays = to_numpy(inputs), to_numpy(targets), np.ones(noise.size), "logits"
+    want = oracle.kl_div(*arrays, 0) if name == "kl_div" else oracle.js_div(*arrays)
+    assert loss_error(loss, want.loss, SLACK) <= 1
+    best = np.exp(oracle.log_softmax(arrays[1])).max(-1)
+    allowed = np.maximum(1e-5 * np.abs(want.inputs_grad).max(-1), 1e-6 * best)
+    assert (np.abs(to_numpy(grad) - want.inputs_grad).max(-1) <= allowed).all()
+    if back_end.has_kernels:  # These are far below the slack.
+        is_all_but_equal = noise.ravel() < 3e-4
+        assert np.abs(to_numpy(loss) / want.loss - 1)[is_all_but_equal].max() < 0.02
+
+
+@on_every_back_end
+def test_a_mask_near_the_lowest_float_gives_a_finite_loss(back_end):
+    inputs, targets = normal((2, 900), 0.1), normal((2, 900), 0.1, seed=1)
+    inputs[:, 100:300] = -1e37  # These add up to more than float32 holds.
+    loss, _ = check_kl_div(back_end, inputs, targets, "logits")
+    assert mx.isfinite(loss).all()
 
 
 @on_every_back_end

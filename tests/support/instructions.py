@@ -4,7 +4,8 @@
 
 A pass is a loop with many paths, as options are branches. The one counted moves whole packs only,
 takes every branch that computes an exp or a quotient, and is otherwise the shortest. So it has no
-option set, and the least lucky logits: in each pack, one lies beyond a softcap.
+option set, and the least lucky logits: in each pack, one lies beyond a softcap. In a
+divergence, it is that of rows whose best probabilities are far apart, which need no series.
 """
 
 import re

@@ -8,6 +8,8 @@ struct Pointer {
 
 // Any pack can be loaded at any time, so there is nothing to hold.
 struct Reader {
+  INLINE void fetch(auto, Pointer) const {}
+
   INLINE Pack read(auto cursor, Pointer from, float padding) const {
     return cursor.read(from, padding);
   }

@@ -21,6 +21,8 @@ enum { kLanes = 4, kPackWidth = 4 };
 #define EACH(...) \
   AT(0, __VA_ARGS__) AT(1, __VA_ARGS__) AT(2, __VA_ARGS__) AT(3, __VA_ARGS__)
 
+#define RARELY(condition) __builtin_expect(condition, false)
+
 constexpr bool kAlignsPacks = false;
 constexpr bool kReversesSecondPass = false;
 constexpr float kInfinity = __builtin_inff();

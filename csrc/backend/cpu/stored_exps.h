@@ -4,9 +4,11 @@
 // cache for a whole row of exps. So the first pass stores them, while it waits
 // for the logits anyway, and later passes read them. Each pack's exps are by
 // the max so far, and a factor for each pack brings them to the row's max.
+// A softcap's derivatives are stored too, so each tanh is computed once.
 
 struct alignas(64) StoredExps {
   float exps[kLongestWholeRow];
+  float cap_derivatives[kLongestWholeRow]; // Only under a softcap.
   // In the first pass, each pack's max so far.
   float factors[kLongestWholeRow / kPackSize + kPackSize];
 };
@@ -31,7 +33,10 @@ struct StoredSoftmax : Softmax {
     const Capped x = scaling.softcap(logits);
     const float factor = stored->factors[unsigned(cursor.start) / kPackSize];
     const Pack exps = get_pack(stored->exps + cursor.start) * factor;
-    return {x.value - row_max, exps, x.derivative};
+    return {
+        x.value - row_max,
+        exps,
+        get_pack(stored->cap_derivatives + cursor.start)};
   }
 };
 
@@ -45,9 +50,13 @@ struct StoringReducer {
   int packs = 0;
 
   INLINE void add(Cursor cursor, Pack logits) {
-    const Pack x = sums.scaling.softcap(logits).value;
+    const Capped capped = sums.scaling.softcap(logits);
+    if (sums.scaling.has_softcap()) {
+      put_pack(stored->cap_derivatives + cursor.start, capped.derivative);
+    }
+    const Pack x = capped.value;
     float* const exps = stored->exps + cursor.start;
-    if (any(limit < lane_max(x))) [[unlikely]] {
+    if (RARELY(any(limit < lane_max(x)))) {
       const float top = SimdLanes{}.max(lane_max(x));
       // The old max takes the new one's place in the sums.
       const Pack tops = where(x == top, pack_indices(), -1.0f);

@@ -23,6 +23,7 @@ class Case:
     holds: tuple[str, str] = ("logits", "labels")
     has_rivals: bool = True
     spread: float = 3  # The standard deviation of the logits.
+    noise: float | None = None  # If so, the inputs are the targets plus noise of this deviation.
 
     @property
     def is_elementwise(self) -> bool:
@@ -36,6 +37,8 @@ class Case:
     def operands(self) -> list[mx.array]:
         random = np.random.default_rng(0)
         operands = [_random(random, self, holds) for holds in self.holds]
+        if self.noise is not None:
+            operands[0] = operands[1] + operands[0] * (self.noise / self.spread)
         mx.eval(operands)
         return operands
 
@@ -156,11 +159,14 @@ CASES = [
     _pair("cross_entropy, probability targets", "cross_entropy", "logits", "probs"),
     Case("token_stats", "token_stats", (1024, 32000)),
     _pair("kl_div from logits", "kl_div", "logits"),
-    _of_llama("kl_div from logits", "kl_div", mx.float32, has_rivals=False),
+    _of_llama("kl_div from logits", "kl_div", mx.float32),
     _of_llama("kl_div from logits", "kl_div", mx.bfloat16),
+    # A student that is close to its teacher has rows that need more careful arithmetic.
+    _of_llama("kl_div from logits, close", "kl_div", mx.bfloat16, has_rivals=False, noise=0.1),
     _pair("kl_div from log_probs", "kl_div", "log_probs"),
     _pair("kl_div from logits and log_probs", "kl_div", "logits", "log_probs"),
     _pair("kl_div from probs, element-wise", "kl_div", "probs", reduction="elementwise"),
     _pair("js_div from logits", "js_div", "logits"),
-    _of_llama("js_div from logits", "js_div", mx.bfloat16, has_rivals=False),
+    _of_llama("js_div from logits", "js_div", mx.bfloat16),
+    _of_llama("js_div from logits, close", "js_div", mx.bfloat16, has_rivals=False, noise=0.1),
 ]

@@ -1,8 +1,9 @@
 """Other libraries' losses with their gradients, where those libraries import."""
 
 import importlib
+import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import mlx.core as mx
@@ -86,11 +87,19 @@ def _torch_loss(case: Case) -> Callable[[Any, Any], Any] | None:
     functional = optional("torch").nn.functional
     if case.family == "cross_entropy" and set(case.options) <= {"label_smoothing"}:
         return lambda x, t: functional.cross_entropy(x, t, **case.options)
-    if case.family == "kl_div" and case.holds == ("logits", "logits"):
-        return lambda x, t: functional.kl_div(
-            x.log_softmax(-1), t.log_softmax(-1), reduction="batchmean", log_target=True
-        )
-    return None
+    if case.family == "cross_entropy" and set(case.options) == {"softcap"}:
+        cap = case.options["softcap"]
+        return lambda x, t: functional.cross_entropy(cap * (x / cap).tanh(), t)
+    if case.holds != ("logits", "logits"):
+        return None
+    kl = partial(functional.kl_div, reduction="batchmean", log_target=True)
+
+    def js(x: Any, t: Any) -> Any:
+        log_q, log_p = x.log_softmax(-1), t.log_softmax(-1)
+        log_m = log_q.logaddexp(log_p) - math.log(2)
+        return (kl(log_m, log_p) + kl(log_m, log_q)) / 2
+
+    return js if case.family == "js_div" else lambda x, t: kl(x.log_softmax(-1), t.log_softmax(-1))
 
 
 def _liger_loss(case: Case) -> Callable[[Any, Any], Any] | None:
