@@ -94,7 +94,9 @@ class Templater:
     def example(self, record: Record, masks_prompt: bool = False) -> Example:
         """Tokenizes a text, a chat, or a prompt with its completion."""
         keys, fields = _keys_and_fields(record)
-        if not self.chat_in(record):
+        if chat := self.chat_in(record):
+            fields[keys["chat"]] = chat
+        else:
             if keys["text"] not in fields:
                 wanted = "{text!r}, {chat!r}, or {prompt!r} and {completion!r}".format(**keys)
                 raise self.error(record, f"a record needs {wanted}, and this has {list(fields)}")
@@ -148,7 +150,7 @@ class Templater:
                     record, f"a message needs a role and a content, unlike {message!r:.60}"
                 )
         self.need_template(record)
-        return value
+        return list(map(_with_plain_text, value))
 
     def need_template(self, record: Record) -> None:
         if not self.tokenizer.has_chat_template:
@@ -169,3 +171,13 @@ def _is_message(message: object) -> bool:
         return False
     calls_a_tool = bool(message.get("tool_calls")) or message["role"] == "tool"
     return calls_a_tool or isinstance(message.get("content"), str | list)
+
+
+def _with_plain_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Joins a content of text parts, as a server does. Most templates would print it as a list."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+    is_text = all(isinstance(text, str) for text in texts)
+    return message | {"content": "".join(map(str, texts))} if is_text else message

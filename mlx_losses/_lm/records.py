@@ -1,4 +1,4 @@
-"""Finds a command's data: JSON lines, or a Hugging Face data set."""
+"""Finds a command's data: JSON lines, a list in JSON, or a Hugging Face data set."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._arguments.call import Call
-from .._files.reading import read_lines
+from .._files.reading import read_lines, read_pieces
 from .package import import_extra
 
 SPLITS = ("train", "valid", "test")
@@ -98,13 +98,28 @@ class Data:
         return splits
 
     def _add_file(self, records: Records, path: Path, may_be_empty: bool) -> None:
-        rows, places = [], []
-        for place, line in read_lines(self.call, path):
-            rows.append(self._parse(place, line))
-            places.append(place)
+        if path.suffix.lower() == ".json" and self._starts_a_list(path):
+            rows = self._parse_list(path)
+            places = [f"{path}, record {number}" for number in range(1, len(rows) + 1)]
+        else:
+            rows, places = [], []
+            for place, line in read_lines(self.call, path):
+                rows.append(self._parse(place, line))
+                places.append(place)
         if not rows and not may_be_empty:
             raise self.call.error(f"{path} is empty.")
         records.add(rows, places, self.settings)
+
+    def _starts_a_list(self, path: Path) -> bool:
+        pieces = filter(None, map(str.strip, read_pieces(self.call, path)))
+        return next(pieces, "").startswith("[")
+
+    def _parse_list(self, path: Path) -> list[dict[str, Any]]:
+        with self.call.explaining(f"{path} is no list in JSON"):
+            rows: list[dict[str, Any]] = json.loads("".join(read_pieces(self.call, path)))
+        if odd := [n for n, row in enumerate(rows, 1) if not isinstance(row, dict)]:
+            raise self.call.error(f"{path}, record {odd[0]}: each must be one JSON object.")
+        return rows
 
     def _parse(self, place: str, line: str) -> dict[str, Any]:
         try:

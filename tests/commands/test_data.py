@@ -8,7 +8,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from mlx_losses._arguments.call import Call
-from mlx_losses._lm.records import Data
+from mlx_losses._lm.examples import Templater, now
+from mlx_losses._lm.model_folder import ModelFolder
+from mlx_losses._lm.records import Data, Record
 from mlx_losses._lm.text import read_tokens
 
 from support.commands import refuse
@@ -32,6 +34,32 @@ def test_files_as_users_save_them(tmp_path, encoding, end):
     for name in (tmp_path, tmp_path / "train.jsonl"):
         found = Data(CALL, "--data", str(name)).read(["train", "valid"])
         assert ([each.fields for each in found["train"]], len(found["valid"])) == ([record] * 2, 0)
+
+
+def test_a_json_file_holds_a_list_or_lines(tmp_path):
+    def read(text):
+        (tmp_path / "data.json").write_text(text, "utf-16")
+        return list(Data(CALL, "--data", str(tmp_path / "data.json")).read(["train"])["train"])
+
+    rows = [{"text": "[a"}, {"text": "b"}]
+    for text in (
+        "\n".join(map(json.dumps, rows)),
+        json.dumps(rows),
+        f"\n {json.dumps(rows, indent=1)}",
+    ):
+        assert [record.fields for record in read(text)] == rows
+    assert read(text)[1].place.endswith("data.json, record 2")
+    for text, phrase in [("[]", "is empty"), ("[{}, 1]", "record 2: each"), ("[{},\n}", "line 2")]:
+        with pytest.raises(ValueError, match=phrase):
+            read(text)
+
+
+def test_text_parts_give_the_tokens_of_their_text(models):
+    templater = Templater(CALL, ModelFolder(CALL, "--model", str(models / "student")), now(), 9)
+    parts = [{"type": "text", "text": "33 "}, {"type": "text", "text": "34"}]
+    record = Record({"messages": [{"role": "user", "content": parts}]}, "here", {})
+    assert templater.example(record).tokens.tolist() == [33, 34]
+    assert templater.chat(record, templater.chat_in(record)) == [33, 34]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -189,8 +189,13 @@ def test_one_model_is_in_memory_at_a_time(kld, here):
         mx.set_cache_limit(0)
         atexit.register(lambda: print(mx.get_peak_memory()))
     """
-    kld("--reference a --model b a", setup)
-    assert 1 < int(kld.ended.out.split()[-1]) / (here / "a/model.safetensors").stat().st_size < 1.5
+
+    def peak(flags):
+        kld(f"--reference a --cache cache {flags}", setup)
+        return int(kld.ended.out.split()[-1]) / (here / "a/model.safetensors").stat().st_size
+
+    assert 1 < peak("--model b a --bits 8") < 1.5
+    assert peak("--bits 4") < 0.6  # The full weights are never all there.
 
 
 @pytest.mark.parametrize("line", [TEXT, TEXT.replace("\n", " ")], ids=["lines", "one line"])

@@ -79,7 +79,7 @@ class _Run:
                 if args.json:  # After each model, so that a failure of the next loses nothing.
                     self._write(args.json, lambda file: file.write(report.as_json(results)))
             gc.collect()
-        report.show(report.table(results, corpus, Path(args.data or args.text).name))
+        report.show(report.table(results, corpus, Path(args.text or args.data).name))
         if args.plot:
             self._write(args.plot, lambda file: plot.draw(results, file, args.plot.suffix))
         if faults:
@@ -126,10 +126,10 @@ class _Run:
         models = {str(source): source.files} if source else {}
         models |= {candidate.flag: candidate.files for candidate in self.candidates}
         others = {"--cache": Folder(call, args.cache).files if args.cache else []}
-        if args.data:
-            others["the data"] = Data(call, "--data", args.data).files
-        else:
+        if args.text:
             others["the text"] = [args.text]
+        else:
+            others["the data"] = Data(call, "--data", args.data).files
         options.check_outputs(call, args, models, others)
 
     def _shared_classes(self, model: ModelFolder) -> int | None:
@@ -141,7 +141,7 @@ class _Run:
         largest = max(max(each.inputs.max(), each.targets.max()) for each in corpus.samples)
         if largest >= (count := classes or model.classes):
             raise call.error(
-                f"The {'data' if self.args.data else 'text'} has the token "
+                f"The {'text' if self.args.text else 'data'} has the token "
                 f"{corpus.decode(largest)!r}, with id {largest}, and {model} shares only {count} "
                 "classes with the reference."
             )

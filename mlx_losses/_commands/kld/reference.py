@@ -54,7 +54,7 @@ class Reference:
     def read_corpus(self, models: list[ModelFolder]) -> Corpus:
         """Tokenizes the text or the data as the reference does, for all these models."""
         call, args, tokenizer = self._call, self._args, self._like.tokenizer
-        if args.data:
+        if not args.text:
             longest = args.context or min(model.context or sys.maxsize for model in models)
             templater = Templater(call, self._like, self._date, longest)
             return of_records(templater, Data(call, "--data", args.data), args.chunks)
