@@ -13,7 +13,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 from support import oracle, tiny_models
-from support.commands import attempt, contents, disk_full_at, refuse, succeed
+from support.commands import Reporting, attempt, contents, disk_full_at, refuse, succeed
 from support.processes import run
 from support.skips import need_module
 
@@ -64,14 +64,7 @@ KLD = "kld --text text.txt --context 16 --json kld.json"
 
 @pytest.fixture
 def kld(here):
-    """Runs the command, and returns its JSON. `ended` then has what it printed."""
-
-    def run_it(flags, setup=""):
-        run_it.ended = succeed(f"{KLD} {flags}", here, setup)
-        assert run_it.ended.kernels
-        return json.loads((here / "kld.json").read_text(), parse_constant=pytest.fail)
-
-    return run_it
+    return Reporting(KLD, here, "kld.json")
 
 
 def whole_logits(reference, model, start_token=None, context=16):

@@ -19,7 +19,7 @@ from mlx_losses._commands.kld.statistics import standard_error
 from mlx_losses._lm.kv_cache import KvQuantization, ServedModel, steps_of
 
 from support import oracle, tiny_models
-from support.commands import attempt, contents, refuse, succeed, words, write_records
+from support.commands import Reporting, attempt, contents, refuse, succeed, words, write_records
 from support.trees import assert_same_trees
 
 # A message is its role's token, its words, and the token 9.
@@ -115,12 +115,7 @@ KLD = "kld --data chats.jsonl --json kld.json"
 
 @pytest.fixture
 def kld(here):
-    def run_it(flags, setup=""):
-        run_it.ended = succeed(f"{KLD} {flags}", here, setup)
-        assert run_it.ended.kernels
-        return json.loads((here / "kld.json").read_text(), parse_constant=pytest.fail)
-
-    return run_it
+    return Reporting(KLD, here, "kld.json")
 
 
 def load(name, bits=None, group_size=64, adapters=None):

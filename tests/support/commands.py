@@ -92,6 +92,20 @@ def succeed(line, cwd, setup="", module="mlx_losses"):
     return ended
 
 
+@dataclass
+class Reporting:
+    """Runs a command with more flags, and returns its JSON. `ended` then has what it printed."""
+
+    line: str
+    cwd: Path
+    report: str
+
+    def __call__(self, flags, setup=""):
+        self.ended = succeed(f"{self.line} {flags}", self.cwd, setup)
+        assert self.ended.kernels
+        return json.loads((self.cwd / self.report).read_text(), parse_constant=pytest.fail)
+
+
 def refuse(line, cwd, phrase, setup=""):
     """Checks that a command ends with one line that holds `phrase`, and changes no file."""
     before, ended = contents(cwd), attempt(line, cwd, setup)
