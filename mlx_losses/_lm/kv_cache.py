@@ -53,7 +53,7 @@ def quantized_kv_cache(call: Call, model: nn.Module, quantization: KvQuantizatio
     for n in numbers:
         if not sample[n].empty():
             held = sample[n].keys_and_values()
-            cache[n].step = 1
+            cache[n].step = 1  # Or it would make room for 256 tokens.
             cache[n].update_and_fetch(*(mx.zeros(x.shape, x.dtype) for x in held))
             cache[n].trim(1)
         cache[n] = cache[n].to_quantized(quantization.group_size, quantization.bits)

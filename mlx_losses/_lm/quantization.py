@@ -18,7 +18,7 @@ def weights_of(model: Any) -> list[mx.array]:
 
 
 def quantized_layers(model: Any) -> list[Any]:
-    return [part for part in model.modules() if hasattr(part, "bits") and "scales" in part]
+    return [part for part in model.modules() if hasattr(part, "mode") and "scales" in part]
 
 
 def open_quantized(
