@@ -35,9 +35,11 @@ struct Mixture {
     Pack logs = filled(0.0f);
     if (divisor < 0.8f) {
       const Mask is_light = where(p_leads, beta, filled(one_minus_beta)) < 0.5f;
-      const Pack lead = abs(c.p * beta - c.q * one_minus_beta);
+      // No `abs`: a leader that has underflowed is behind, and `sum` below must
+      // stay positive.
+      const Pack gap = c.p * beta - c.q * one_minus_beta;
       leader = where(is_light, leader * divisor, leader);
-      difference = where(is_light, -lead, difference);
+      difference = where(is_light, where(p_leads, -gap, gap), difference);
       logs = where(is_light, log_divisor, logs);
     }
     // The 1e-37 keeps it finite where the probabilities underflow.

@@ -104,6 +104,15 @@ def test_confident_rows_keep_their_digits(back_end, inputs):
     check_js_div(back_end, mx.array([inputs]), mx.array([[15.0, 1, 0]]), "logits")
 
 
+@pytest.mark.parametrize("beta", [0.1, 0.5, 0.7])
+@on_every_back_end
+def test_a_probability_that_underflows_beside_a_smaller_one(back_end, beta):
+    """Each side's exps underflow at the same offset, but are divided by other sums."""
+    peaked = mx.concatenate([mx.zeros(1), mx.full(999, -88.0)])
+    flat = mx.concatenate([mx.zeros(400), mx.linspace(-88, -82, 600)])
+    check_js_div(back_end, mx.stack([peaked, flat]), mx.stack([flat, peaked]), "logits", beta=beta)
+
+
 @on_every_back_end
 def test_close_distributions(back_end):
     logits = normal((2, 5000))
