@@ -22,9 +22,9 @@ from .._lm.logits import LogitsReader, count_classes
 from .._lm.model_folder import ModelFolder
 from .._lm.package import import_mlx_lm, progress
 from .._lm.records import Data, Records
+from .._lm.weights import bytes_of
 from .._training import adapters
 from .._training.batches import Batch, Shuffler, first, shuffled
-from .._training.checkpoint import flat
 from .._training.loop import Job, Loop, evaluate
 from .._training.output import Output
 from .._training.reports import Reports
@@ -141,7 +141,7 @@ class FineTuning:
 
     def needed_bytes(self) -> int:
         """Estimates one save: two copies of the weights, and a checkpoint with two moments."""
-        return 5 * sum(array.nbytes for array in flat(self.model.trainable_parameters()).values())
+        return 5 * bytes_of(self.model.trainable_parameters())
 
     def callback(self) -> Any:
         args, callbacks = self.args, import_mlx_lm(self.call, "tuner.callbacks")
@@ -194,8 +194,7 @@ class FineTuning:
             raise self.call.error(
                 f'{self.output} holds no adapters. To test the model alone, pass --adapter-path "".'
             )
-        with self.call.explaining(f"{self.output} does not fit {self.source}, or is broken"):
-            import_mlx_lm(self.call, "utils").load_adapters(self.model, self.args.adapter_path)
+        adapters.load(self.call, self.model, self.source, self.output.path, str(self.output))
 
     def test_batches(self, batches: list[Batch]) -> list[Batch]:
         random = np.random.RandomState(self.args.seed)

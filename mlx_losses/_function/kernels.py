@@ -17,6 +17,7 @@ from .._lazy.nodes import (
     has_matmul,
     is_op,
     is_widening,
+    rewired,
     walk,
     width_of,
 )
@@ -34,14 +35,9 @@ def use_kernels(call: Call, roots: list[Node]) -> list[Node]:
     exact = _compared(nodes)
     new: dict[Node, Node] = {}
     for node in nodes:
-        same = _rewired(node, new)
+        same = rewired(node, new)
         new[node] = same if node in exact else _as_log_prob(call, same) or same
     return _launch(call, [new[root] for root in roots], exact)
-
-
-def _rewired(node: Node, new: dict[Node, Node]) -> Node:
-    inputs = tuple(new[child] for child in node.inputs)
-    return node if inputs == node.inputs else replace(node, inputs=inputs)
 
 
 def _compared(nodes: list[Node]) -> set[Node]:
@@ -140,7 +136,7 @@ def _launch(call: Call, roots: list[Node], exact: set[Node]) -> list[Node]:
     new: dict[Node, Node] = {}
     launches: dict[tuple[Node, Scaling], Node] = {}
     for node in nodes:
-        new[node] = _rewired(node, new)
+        new[node] = rewired(node, new)
         if not (isinstance(node, RowOp) and node in asked):
             continue
         logits, scaling = key = asked[node]

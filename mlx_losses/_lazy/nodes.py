@@ -4,7 +4,7 @@ Each node but a `Shared` one stands for a matrix with one row per token.
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, cast
 
@@ -207,3 +207,9 @@ def set_columns(columns: slice, rows: mx.array, values: mx.array) -> mx.array:
     rows = mx.array(rows)
     rows[:, columns] = values
     return rows
+
+
+def rewired(node: Node, new: dict[Node, Node]) -> Node:
+    """Returns the node with the `new` ones of its inputs, or itself if those are the same."""
+    inputs = tuple(new[child] for child in node.inputs)
+    return node if inputs == node.inputs else replace(node, inputs=inputs)

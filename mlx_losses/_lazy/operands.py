@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from .. import _core
-from .nodes import Lookup, Matmul, Node, PerToken, RowOp, Shared, walk, widen
+from .nodes import Lookup, Matmul, Node, PerToken, RowOp, Shared, rewired, walk, widen
 from .rows import Rows, Shape, as_rows, count_rows, numbered
 
 _Made = TypeVar("_Made")
@@ -72,13 +72,12 @@ class Operands:
         """Returns the same graph with other per-token operands."""
         new: dict[Node, Node] = {}
         for node in walk([root]):
-            inputs = tuple(new[child] for child in node.inputs)
             if isinstance(node, PerToken):
                 new[node] = change(node)
             elif isinstance(node, Matmul):
-                new[node] = self.matmul(node, inputs[0])
+                new[node] = self.matmul(node, new[node.hidden])
             else:
-                new[node] = node if inputs == node.inputs else replace(node, inputs=inputs)
+                new[node] = rewired(node, new)
         return new[root]
 
     def move(self, root: Node, rows: Rows) -> Node:

@@ -3,18 +3,11 @@
 from contextlib import redirect_stdout
 from typing import Any
 
-import mlx.core as mx
-from mlx.utils import tree_flatten
-
 from .._arguments.call import Call
 from .model_folder import ModelFolder
 from .package import import_mlx_lm
 
 BITS, GROUP_SIZES = (2, 3, 4, 5, 6, 8), (32, 64, 128)
-
-
-def weights_of(model: Any) -> list[mx.array]:
-    return [*dict(tree_flatten(model.parameters())).values()]
 
 
 def quantized_layers(model: Any) -> list[Any]:
@@ -34,11 +27,3 @@ def open_quantized(
     if len(quantized_layers(model)) == before:
         raise call.error(f"--bits {bits} with --group-size {group_size} fits no layer of {source}.")
     return model, config
-
-
-def read_weights(call: Call, name: str, model: Any) -> None:
-    """Reads them one by one, so that the full weights of a quantized model are never all there."""
-    with call.explaining(f"{name} cannot be loaded"):
-        for array in weights_of(model):
-            mx.eval(array)
-            mx.clear_cache()

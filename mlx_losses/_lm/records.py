@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -137,11 +138,15 @@ class Data:
             cause = f"each line must be one JSON object, not a {type(fields).__name__}"
         raise self.call.error(f"{place}: {cause}.")
 
-    def _add_data_set(self, splits: dict[str, Records]) -> None:
+    @cached_property
+    def _data_set(self) -> Any:
         datasets = import_extra(self.call, "datasets")
         problem = "is no file, no folder of data, and no Hugging Face data set that can be reached"
         with self.call.explaining(f"{self} {problem}"):
-            found = datasets.load_dataset(self.name)
+            return datasets.load_dataset(self.name)
+
+    def _add_data_set(self, splits: dict[str, Records]) -> None:
+        found = self._data_set
         for split in splits.keys() & found.keys():
             splits[split].add(found[split], f"{self.name}, split {split}", self.settings)
 

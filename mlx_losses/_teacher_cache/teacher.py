@@ -41,7 +41,7 @@ class CachedTeacher:
     def states(self, tokens: mx.array, lengths: mx.array) -> mx.array:
         """Reads a padded batch's hidden states. A compiled step takes them as an argument."""
         offsets, ends = np.array(lengths).T
-        return self.cache.hidden_of_batch(tokens[:, :-1], map(_first_scored, offsets), ends)
+        return self.cache.hidden_of_batch(tokens[:, :-1], map(first_scored, offsets), ends)
 
     def logits(self, inputs: mx.array, states: Any) -> mx.array:
         return self.cache.head(states)
@@ -52,9 +52,9 @@ Teacher: TypeAlias = LiveTeacher | CachedTeacher
 
 def passage_of(example: Example, longest: int) -> Passage:
     """Returns what the teacher reads of an example, in a batch of at most `longest` tokens."""
-    return Passage.of(example.tokens[: longest - 1], _first_scored(example.offset))
+    return Passage.of(example.tokens[: longest - 1], first_scored(example.offset))
 
 
-def _first_scored(offset: int) -> int:
+def first_scored(offset: int) -> int:
     """Returns the position that predicts the first token after a prompt of this length."""
     return max(offset - 1, 0)

@@ -8,8 +8,9 @@ from typing import Any
 import mlx.core as mx
 
 from .._arguments.call import Call, is_float
+from .._lm.model_folder import ModelFolder
 from .._lm.package import import_mlx_lm
-from .checkpoint import flat
+from .._lm.weights import flat
 from .settings import Settings
 
 WEIGHTS, CONFIG = "adapters.safetensors", "adapter_config.json"
@@ -87,6 +88,12 @@ def add(call: Call, model: Any, kind: str, layers: int, shape: dict[str, Any] | 
         raise call.error("Nothing would be trained: the keys of lora_parameters name no layer.")
     if not all(map(is_float, trained.values())):
         raise call.error("--fine-tune-type full cannot train a quantized model. Use lora or dora.")
+
+
+def load(call: Call, model: Any, source: ModelFolder, folder: Path, flag: str) -> None:
+    """Puts a folder's adapters on the model that `source` has opened. `flag` named that folder."""
+    with call.explaining(f"{flag} does not fit {source}, or is broken"):
+        import_mlx_lm(call, "utils").load_adapters(model, folder)
 
 
 def load_weights(call: Call, model: Any, path: Path) -> None:

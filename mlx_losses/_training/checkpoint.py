@@ -6,10 +6,10 @@ docs/training.md describes the format. Every later release must open what this o
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map_with_path
+from mlx.utils import tree_map_with_path
 
 from .._arguments.call import Call
 
@@ -68,7 +68,3 @@ class Checkpoint:
     def restored(self, name: str, like: Any) -> Any:
         """Returns the tree that was stored under `name`, which has the structure of `like`."""
         return tree_map_with_path(lambda path, _: self.arrays[path], {name: like})[name]
-
-
-def flat(tree: Any) -> dict[str, mx.array]:
-    return cast(dict[str, mx.array], tree_flatten(tree, destination={}))

@@ -15,8 +15,9 @@ import mlx.core as mx
 
 from .. import _ranks
 from .._arguments.call import Call
+from .._lm.weights import flat
 from .batches import Batch
-from .checkpoint import Progress, flat
+from .checkpoint import Progress
 from .reports import Reports
 from .run import Run
 from .step import Loss, Stepper, random_key

@@ -9,7 +9,8 @@ import mlx.core as mx
 from .. import _ranks
 from .._arguments.call import Call
 from .._files.writing import Inputs
-from .checkpoint import NAME, Checkpoint, Progress, flat
+from .._lm.weights import flat
+from .checkpoint import NAME, Checkpoint, Progress
 from .output import METRICS, Output
 from .settings import Settings
 

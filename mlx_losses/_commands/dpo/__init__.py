@@ -15,10 +15,10 @@ from ..._arguments.scaling import Scaling
 from ..._lm.batches import bound_on_counted, counted_targets
 from ..._lm.examples import Templater, fingerprint, now
 from ..._lm.package import progress
+from ..._lm.weights import flat
 from ..._losses.token_stats import token_stats_of
 from ..._training import adapters
 from ..._training.batches import BLANK, Batch, first, in_groups, pad
-from ..._training.checkpoint import flat
 from ..._training.run import Run
 from ..._training.settings import Settings
 from .. import fine_tuning

@@ -11,8 +11,8 @@ from mlx.utils import tree_map
 from ..._arguments.call import Call
 from ..._lm.model_folder import ModelFolder
 from ..._lm.package import import_mlx_lm
-from ..._lm.quantization import GROUP_SIZES, open_quantized, quantized_layers, read_weights
-from ..._training.checkpoint import flat
+from ..._lm.quantization import GROUP_SIZES, open_quantized, quantized_layers
+from ..._lm.weights import bytes_of, flat, read_weights
 from ..._training.settings import Settings, flag_of
 
 SHARDS = "model*.safetensors"
@@ -73,7 +73,7 @@ class Student:
     def needed_bytes(self) -> int:
         """Estimates the model, and two checkpoints: one is whole before the other is dropped."""
         trained = sum(array.size for array in flat(self.model.trainable_parameters()).values())
-        return sum(array.nbytes for array in flat(self.model.parameters()).values()) + 32 * trained
+        return bytes_of(self.model.parameters()) + 32 * trained
 
     def load(self) -> None:
         """Reads the weights. The trained ones are kept in float32, where small updates add up."""

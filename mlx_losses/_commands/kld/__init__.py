@@ -18,9 +18,9 @@ from ..._files.writing import replace_file
 from ..._lm.kv_cache import KvQuantization, ServedModel
 from ..._lm.model_folder import ModelFolder
 from ..._lm.package import import_mlx_lm, progress
-from ..._lm.quantization import read_weights
 from ..._lm.records import Data
 from ..._lm.vocabulary import shared_classes
+from ..._lm.weights import read_weights
 from ..._teacher_cache.folder import Folder
 from . import candidates, options, plot, report
 from .candidates import Candidate
@@ -45,15 +45,16 @@ class _Run:
         if args.reference:
             source = ModelFolder(call, "--reference", args.reference, args.trust_remote_code)
         self.candidates = candidates.listed(call, args, source)
-        folders = [*filter(None, [source]), *(each.source for each in self.candidates)]
+        sources = [source, *(each.source for each in self.candidates)]
+        folders = list(dict.fromkeys(filter(None, sources)))
         self.reference = Reference(call, args, source, folders[0], scratch)
         self._check_outputs(source)
-        for folder in dict.fromkeys(folders):
+        for folder in folders:
             self.reference.cache.vocabulary.check_agrees(call, folder.vocabulary)
         self.corpus = self.reference.read_corpus(folders)
-        for folder in dict.fromkeys(folders):
+        for folder in folders:
             folder.warn_if_too_long(self.corpus.context, f"here reads {self.corpus.context}")
-        self.classes = {folder: self._shared_classes(folder) for folder in dict.fromkeys(folders)}
+        self.classes = {folder: self._shared_classes(folder) for folder in folders}
         self.quantizations = [KvQuantization(bits, args.kv_group_size) for bits in args.kv_bits]
         if self.quantizations and self.reference.is_outdated:
             raise call.error(f"{self.reference.cache.outdated} --kv-bits needs --reference.")

@@ -14,8 +14,8 @@ from ..._arguments.call import Call
 from ..._lm.kv_cache import KvQuantization, quantized_kv_cache
 from ..._lm.logits import logits_of
 from ..._lm.model_folder import ModelFolder
-from ..._lm.package import import_mlx_lm
-from ..._lm.quantization import open_quantized, weights_of
+from ..._lm.quantization import open_quantized
+from ..._lm.weights import bytes_of
 from ..._training import adapters, checkpoint, output
 
 
@@ -66,7 +66,7 @@ def _quantized(call: Call, source: ModelFolder, bits: int, group_size: int) -> C
     def open_model() -> Any:
         return open_quantized(call, source, bits, group_size, "Pass the full model.")[0]
 
-    size = sum(array.nbytes for array in weights_of(open_model()))
+    size = bytes_of(open_model().parameters())
     name = f"{source.name}, {bits}-bit"
     return Candidate(name, f"--bits {bits}", source, open_model, [], size, bits)
 
@@ -84,11 +84,10 @@ def _adapted(call: Call, source: ModelFolder, name: str) -> Candidate:
 
     def open_model() -> Any:
         model, _ = source.open()
-        with call.explaining(f"{flag} does not fit {source}, or is broken"):
-            import_mlx_lm(call, "utils").load_adapters(model, name)
+        adapters.load(call, model, source, folder, flag)
         return model.eval()  # New layers are in training mode, with their dropout.
 
-    size = sum(array.nbytes for array in weights_of(open_model()))
+    size = bytes_of(open_model().parameters())
     trained_on = json.loads((folder / adapters.CONFIG).read_bytes()).get("model")
     if trained_on and Path(str(trained_on)).resolve().name != Path(source.name).resolve().name:
         _ranks.warn(call, f"{flag} was trained on {trained_on}, and is put on {source}.")

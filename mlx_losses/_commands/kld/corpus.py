@@ -15,6 +15,7 @@ from ..._lm.examples import Example, Templater
 from ..._lm.records import Data, Record
 from ..._lm.text import read_tokens
 from ..._teacher_cache.cache import Passage
+from ..._teacher_cache.teacher import first_scored
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def _joined(examples: list[Example], longest: int, number: int, record: Record) 
     for example in examples:
         tokens = example.tokens
         targets = np.append(tokens[1:], -1)
-        targets[: max(example.offset - 1, 0)] = -1
+        targets[: first_scored(example.offset)] = -1
         if samples and np.array_equal(earlier, tokens[: len(earlier)]):
             known = samples.pop().targets[: len(earlier) - 1]
             targets[: len(known)] = known
